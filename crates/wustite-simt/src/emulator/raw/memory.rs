@@ -1,0 +1,95 @@
+//! Loads, stores, atomics and `cp.async`.
+
+use crate::emulator::state::with_block;
+
+fn to_words(bytes: &[u8]) -> [u32; 4] {
+    let mut padded = [0; 16];
+    padded[..bytes.len()].copy_from_slice(bytes);
+    let bits = u128::from_le_bytes(padded);
+    std::array::from_fn(|i| (bits >> (32 * i)) as u32)
+}
+
+fn to_bytes(words: [u32; 4]) -> [u8; 16] {
+    std::array::from_fn(|i| words[i / 4].to_le_bytes()[i % 4])
+}
+
+pub fn shared_base() -> u32 {
+    0
+}
+
+pub fn load_global(address: u64, bytes: usize) -> [u32; 4] {
+    with_block(|block| to_words(block.global.bytes(address, bytes)))
+}
+
+pub use load_global as load_global_l2;
+
+pub fn store_global(address: u64, bytes: usize, bits: [u32; 4]) {
+    with_block(|block| block.global.bytes(address, bytes).copy_from_slice(&to_bytes(bits)[..bytes]));
+}
+
+pub fn load_shared(address: u32, bytes: usize) -> [u32; 4] {
+    with_block(|block| to_words(block.shared.read(address, bytes)))
+}
+
+pub fn store_shared(address: u32, bytes: usize, bits: [u32; 4]) {
+    with_block(|block| block.shared.write(address, &to_bytes(bits)[..bytes]));
+}
+
+pub fn prefetch(address: u64) {
+    load_global(address, 1);
+}
+
+pub fn global_fetch_add(address: u64, value: u32) -> u32 {
+    let [old, ..] = load_global(address, 4);
+    store_global(address, 4, [old.wrapping_add(value); 4]);
+    old
+}
+
+pub fn global_max(address: u64, value: u64) {
+    let [low, high, ..] = load_global(address, 8);
+    let new = value.max(low as u64 | (high as u64) << 32);
+    store_global(address, 8, [new as u32, (new >> 32) as u32, 0, 0]);
+}
+
+fn update_shared(address: u32, update: impl FnOnce(u32) -> u32) -> u32 {
+    let [old, ..] = load_shared(address, 4);
+    store_shared(address, 4, [update(old); 4]);
+    old
+}
+
+pub fn shared_fetch_add(address: u32, value: u32) -> u32 {
+    update_shared(address, |old| old.wrapping_add(value))
+}
+
+pub fn shared_fetch_max(address: u32, value: u32) -> u32 {
+    update_shared(address, |old| old.max(value))
+}
+
+pub fn shared_swap(address: u32, value: u32) -> u32 {
+    update_shared(address, |_| value)
+}
+
+pub fn copy_async(to: u32, from: u64, live: bool) {
+    let data = if live { to_bytes(load_global(from, 16)) } else { [0; 16] };
+    with_block(|block| {
+        let transfer = block.shared.start(to, data);
+        block.thread().open_copies.push(transfer);
+    });
+}
+
+/// Closes this thread's copies since the last commit into a group, which may be empty.
+pub fn copy_commit() {
+    with_block(|block| {
+        let thread = block.thread();
+        thread.copy_groups.push_back(std::mem::take(&mut thread.open_copies));
+    });
+}
+
+/// Waits for all but this thread's latest `PENDING` groups. Other threads' copies need a barrier as well.
+pub fn copy_wait<const PENDING: u32>() {
+    with_block(|block| {
+        let groups = &mut block.threads[block.current].copy_groups;
+        let done = groups.len().saturating_sub(PENDING as usize);
+        block.shared.land(groups.drain(..done).flatten());
+    });
+}

@@ -1,0 +1,147 @@
+//! `wgmma`. A product reads shared memory at its wait, and its accumulator holds NaN until it is settled.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use super::math::widen;
+use super::mma::{gather, product};
+use crate::emulator::fault;
+use crate::emulator::shared::{SharedMemory, swizzle};
+use crate::emulator::state::{collective, with_block};
+
+#[derive(Default)]
+pub struct Products {
+    /// By warp.
+    queues: BTreeMap<usize, Queue>,
+    /// By the address of the accumulator on its thread's stack.
+    sums: BTreeMap<u64, Sum>,
+}
+
+#[derive(Default)]
+struct Queue {
+    fenced: bool,
+    open: Vec<Product>,
+    groups: VecDeque<Vec<Product>>,
+}
+
+struct Sum {
+    tiles: Vec<[f32; 4]>,
+    pending: u32,
+}
+
+enum Left {
+    Shared(u64),
+    Registers(Box<[[f32; 16]; 16]>),
+}
+
+struct Product {
+    bf16: bool,
+    a: Left,
+    b: u64,
+    columns: usize,
+    sums: [u64; 32],
+}
+
+fn field(descriptor: u64, shift: u32) -> u32 {
+    ((descriptor >> shift) as u32 & 0x3fff) << 4
+}
+
+/// One row of an operand that has its columns inner.
+fn read_row(shared: &SharedMemory, bf16: bool, descriptor: u64, row: usize) -> [f32; 16] {
+    let start = field(descriptor, 0) + row as u32 / 8 * field(descriptor, 32) + row as u32 % 8 * 128;
+    let chunks = [0, 16].map(|offset| shared.read_chunk(swizzle(start + offset)));
+    std::array::from_fn(|k| widen(bf16, chunks[k / 8][k % 8]))
+}
+
+/// Eight columns, from `8 * chunk` on, of an operand that has its rows inner.
+fn read_columns(shared: &SharedMemory, bf16: bool, descriptor: u64, chunk: u32) -> [[f32; 16]; 8] {
+    let start = field(descriptor, 0) + chunk / 8 * field(descriptor, 16) + chunk % 8 * 16;
+    let row = |k: usize| shared.read_chunk(swizzle(start + k as u32 / 8 * field(descriptor, 32) + k as u32 % 8 * 128));
+    let rows: [[u16; 8]; 16] = std::array::from_fn(row);
+    std::array::from_fn(|column| std::array::from_fn(|k| widen(bf16, rows[k][column])))
+}
+
+impl Product {
+    fn finish(self, warp: usize, shared: &SharedMemory, sums: &mut BTreeMap<u64, Sum>) {
+        let Self { bf16, b, columns, .. } = self;
+        let (a, b): (_, Vec<_>) = match self.a {
+            Left::Shared(a) => (
+                std::array::from_fn(|row| read_row(shared, bf16, a, warp % 4 * 16 + row)),
+                (0..columns).map(|row| read_row(shared, bf16, b, row)).collect(),
+            ),
+            Left::Registers(a) => {
+                (*a, (0..columns as u32 / 8).flat_map(|chunk| read_columns(shared, bf16, b, chunk)).collect())
+            }
+        };
+        for (lane, key) in self.sums.iter().enumerate() {
+            let sum = sums.get_mut(key).expect("a pending product keeps its accumulator");
+            sum.pending -= 1;
+            for (tile, b) in sum.tiles.iter_mut().zip(b.chunks(8)) {
+                *tile = std::array::from_fn(|element| tile[element] + product(&a, b, lane, element));
+            }
+        }
+    }
+}
+
+fn issue(bf16: bool, sum: &mut [[f32; 4]], accumulate: bool, shared_a: Option<u64>, a: [u32; 4], b: u64) {
+    let key = sum.as_ptr().addr() as u64;
+    with_block(|block| {
+        let start = || Sum { tiles: if accumulate { sum.to_vec() } else { vec![[0.0; 4]; sum.len()] }, pending: 0 };
+        block.products.sums.entry(key).or_insert_with(start).pending += 1;
+    });
+    sum.fill([f32::NAN; 4]);
+    collective(("wgmma", None), &[a[0], a[1], a[2], a[3], key as u32, (key >> 32) as u32], |block, inputs, _| {
+        let a = shared_a.map_or_else(|| Left::Registers(Box::new(gather(bf16, inputs, 0))), Left::Shared);
+        let sums = inputs.each_ref().map(|input| input[4] as u64 | (input[5] as u64) << 32);
+        let queue = block.products.queues.entry(block.current / 32).or_default();
+        if !queue.fenced {
+            fault("missing wgmma fence".to_owned());
+        }
+        queue.open.push(Product { bf16, a, b, columns: 8 * sum.len(), sums });
+    });
+}
+
+pub fn wgmma_shared<const N: usize>(bf16: bool, sum: &mut [[f32; 4]; N], a: u64, b: u64, accumulate: bool) {
+    issue(bf16, sum, accumulate, Some(a), [0; 4], b);
+}
+
+pub fn wgmma_registers<const N: usize>(bf16: bool, sum: &mut [[f32; 4]; N], a: [u32; 4], b: u64) {
+    issue(bf16, sum, true, None, a, b);
+}
+
+/// Orders this warpgroup's register writes before the products that follow.
+pub fn wgmma_fence() {
+    collective(("wgmma fence", None), &[], |block, _, _| {
+        block.products.queues.entry(block.current / 32).or_default().fenced = true;
+    });
+}
+
+/// Closes the products since the last commit into a group.
+pub fn wgmma_commit() {
+    collective(("wgmma commit", None), &[], |block, _, _| {
+        let queue = block.products.queues.entry(block.current / 32).or_default();
+        queue.fenced = false;
+        queue.groups.push_back(std::mem::take(&mut queue.open));
+    });
+}
+
+/// Waits for all but the latest `PENDING` groups.
+pub fn wgmma_wait<const PENDING: u64>() {
+    collective(("wgmma wait", None), &[], |block, _, _| {
+        let warp = block.current / 32;
+        let groups = &mut block.products.queues.entry(warp).or_default().groups;
+        let done = groups.len().saturating_sub(PENDING as usize);
+        for product in groups.drain(..done).flatten() {
+            product.finish(warp, &block.shared, &mut block.products.sums);
+        }
+    });
+}
+
+/// Pins an accumulator to this point. The compiler would otherwise take its value to exist as soon as a product
+/// was issued, and move its uses above the wait, or its updates below the fence.
+pub fn wgmma_settle<const N: usize>(sum: &mut [[f32; 4]; N]) {
+    match with_block(|block| block.products.sums.remove(&(sum.as_ptr().addr() as u64))) {
+        Some(Sum { tiles, pending: 0 }) => sum.copy_from_slice(&tiles),
+        Some(_) => fault("missing wait: an accumulator is used while a wgmma writes it".to_owned()),
+        None => {}
+    }
+}

@@ -1,0 +1,55 @@
+//! Arithmetic and conversions.
+
+#[inline(always)]
+pub fn fma(a: f32, b: f32, c: f32) -> f32 {
+    pure!("fma.rn.f32 {}, {}, {}, {};", reg32, in(reg32) a, in(reg32) b, in(reg32) c)
+}
+
+#[inline(always)]
+pub fn exp2(x: f32) -> f32 {
+    pure!("ex2.approx.ftz.f32 {}, {};", reg32, in(reg32) x)
+}
+
+#[inline(always)]
+pub fn log2(x: f32) -> f32 {
+    pure!("lg2.approx.ftz.f32 {}, {};", reg32, in(reg32) x)
+}
+
+#[inline(always)]
+pub fn recip(x: f32) -> f32 {
+    pure!("rcp.approx.ftz.f32 {}, {};", reg32, in(reg32) x)
+}
+
+#[inline(always)]
+pub fn rsqrt(x: f32) -> f32 {
+    pure!("rsqrt.approx.ftz.f32 {}, {};", reg32, in(reg32) x)
+}
+
+#[inline(always)]
+pub fn sin(x: f32) -> f32 {
+    pure!("sin.approx.ftz.f32 {}, {};", reg32, in(reg32) x)
+}
+
+#[inline(always)]
+pub fn cos(x: f32) -> f32 {
+    pure!("cos.approx.ftz.f32 {}, {};", reg32, in(reg32) x)
+}
+
+#[inline(always)]
+pub fn round_f64(x: f64) -> f64 {
+    pure!("cvt.rni.f64.f64 {}, {};", reg64, in(reg64) x)
+}
+
+#[inline(always)]
+pub fn pack(bf16: bool, low: f32, high: f32) -> u32 {
+    if bf16 {
+        pure!("cvt.rn.bf16x2.f32 {}, {}, {};", reg32, in(reg32) high, in(reg32) low)
+    } else {
+        pure!("cvt.rn.f16x2.f32 {}, {}, {};", reg32, in(reg32) high, in(reg32) low)
+    }
+}
+
+#[inline(always)]
+pub fn widen_f16(bits: u16) -> f32 {
+    pure!("cvt.f32.f16 {}, {};", reg32, in(reg16) bits)
+}

@@ -1,0 +1,137 @@
+//! Loads, stores, atomics and asynchronous copies.
+
+core::arch::global_asm!(".extern .shared .align 1024 .b8 wustite_shared[];");
+
+macro_rules! load {
+    ($op:literal, $class:ident, $address:expr, $bytes:expr) => {{
+        let a: u32;
+        let (mut b, mut c, mut d) = (0u32, 0u32, 0u32);
+        match $bytes {
+            2 => ptx!(concat!($op, ".u16 {}, [{}];"), out(reg32) a, in($class) $address),
+            4 => ptx!(concat!($op, ".b32 {}, [{}];"), out(reg32) a, in($class) $address),
+            8 => ptx!(concat!($op, ".v2.b32 {{{}, {}}}, [{}];"), out(reg32) a, out(reg32) b, in($class) $address),
+            _ => ptx!(
+                concat!($op, ".v4.b32 {{{}, {}, {}, {}}}, [{}];"),
+                out(reg32) a, out(reg32) b, out(reg32) c, out(reg32) d, in($class) $address
+            ),
+        }
+        [a, b, c, d]
+    }};
+}
+
+macro_rules! store {
+    ($op:literal, $class:ident, $address:expr, $bytes:expr, $bits:expr) => {{
+        let [a, b, c, d] = $bits;
+        match $bytes {
+            2 => ptx!(concat!($op, ".u16 [{}], {};"), in($class) $address, in(reg16) a as u16),
+            4 => ptx!(concat!($op, ".b32 [{}], {};"), in($class) $address, in(reg32) a),
+            8 => ptx!(concat!($op, ".v2.b32 [{}], {{{}, {}}};"), in($class) $address, in(reg32) a, in(reg32) b),
+            _ => ptx!(
+                concat!($op, ".v4.b32 [{}], {{{}, {}, {}, {}}};"),
+                in($class) $address, in(reg32) a, in(reg32) b, in(reg32) c, in(reg32) d
+            ),
+        }
+    }};
+}
+
+macro_rules! atomic {
+    ($op:literal, $class:ident, $address:expr, $value:expr) => {{
+        let old;
+        ptx!(concat!($op, " {}, [{}], {};"), out(reg32) old, in($class) $address, in(reg32) $value);
+        old
+    }};
+}
+
+#[inline(always)]
+pub fn shared_base() -> u32 {
+    pure!("mov.u32 {}, wustite_shared;", reg32)
+}
+
+#[inline(always)]
+pub fn load_global(address: u64, bytes: usize) -> [u32; 4] {
+    load!("ld.global", reg64, address, bytes)
+}
+
+#[inline(always)]
+pub fn load_global_l2(address: u64, bytes: usize) -> [u32; 4] {
+    load!("ld.global.cg", reg64, address, bytes)
+}
+
+#[inline(always)]
+pub fn load_shared(address: u32, bytes: usize) -> [u32; 4] {
+    load!("ld.shared", reg32, address, bytes)
+}
+
+#[inline(always)]
+pub fn store_global(address: u64, bytes: usize, bits: [u32; 4]) {
+    store!("st.global", reg64, address, bytes, bits)
+}
+
+#[inline(always)]
+pub fn store_shared(address: u32, bytes: usize, bits: [u32; 4]) {
+    store!("st.shared", reg32, address, bytes, bits)
+}
+
+#[inline(always)]
+pub fn global_fetch_add(address: u64, value: u32) -> u32 {
+    atomic!("atom.acq_rel.gpu.global.add.u32", reg64, address, value)
+}
+
+#[inline(always)]
+pub fn shared_fetch_add(address: u32, value: u32) -> u32 {
+    atomic!("atom.shared.add.u32", reg32, address, value)
+}
+
+#[inline(always)]
+pub fn shared_fetch_max(address: u32, value: u32) -> u32 {
+    atomic!("atom.shared.max.u32", reg32, address, value)
+}
+
+#[inline(always)]
+pub fn shared_swap(address: u32, value: u32) -> u32 {
+    atomic!("atom.shared.exch.b32", reg32, address, value)
+}
+
+#[inline(always)]
+pub fn global_max(address: u64, value: u64) {
+    ptx!("red.global.max.u64 [{}], {};", in(reg64) address, in(reg64) value)
+}
+
+#[inline(always)]
+pub fn prefetch(address: u64) {
+    ptx!("prefetch.global.L2 [{}];", in(reg64) address)
+}
+
+#[inline(always)]
+pub fn copy_async(to: u32, from: u64, live: bool) {
+    let bytes: u32 = if live { 16 } else { 0 };
+    ptx!("cp.async.cg.shared.global.L2::128B [{}], [{}], 16, {};", in(reg32) to, in(reg64) from, in(reg32) bytes)
+}
+
+#[inline(always)]
+pub fn copy_commit() {
+    ptx!("cp.async.commit_group;")
+}
+
+#[inline(always)]
+pub fn copy_wait<const PENDING: u32>() {
+    ptx!("cp.async.wait_group {};", const PENDING)
+}
+
+#[inline(always)]
+pub fn tma_prefetch_map(map: u64) {
+    ptx!("prefetch.tensormap [{}];", in(reg64) map)
+}
+
+#[inline(always)]
+pub fn tma_load(to: u32, map: u64, [x, y, z, w]: [u32; 4], barrier: u32) {
+    ptx!(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [{}], [{}, {{{}, {}, {}, {}}}], [{}];",
+        in(reg32) to, in(reg64) map, in(reg32) x, in(reg32) y, in(reg32) z, in(reg32) w, in(reg32) barrier
+    )
+}
+
+#[inline(always)]
+pub fn fence_async_proxy() {
+    ptx!("fence.proxy.async.shared::cta;")
+}

@@ -1,0 +1,111 @@
+//! Tensor-core instructions.
+
+/// Keeps the `asm!` collective beside it out of divergent branches: LLVM does not copy a basic block that holds a
+/// convergent intrinsic. ptxas drops the unused instruction.
+#[inline(always)]
+fn stay_converged() {
+    super::active_lanes();
+}
+
+#[inline(always)]
+pub fn load_matrices(row: u32, transpose: bool) -> [u32; 4] {
+    let (a, b, c, d);
+    macro_rules! load {
+        ($suffix:literal) => {
+            ptx!(
+                concat!("ldmatrix.sync.aligned.m8n8.x4", $suffix, ".shared.b16 {{{}, {}, {}, {}}}, [{}];"),
+                out(reg32) a, out(reg32) b, out(reg32) c, out(reg32) d, in(reg32) row
+            )
+        };
+    }
+    stay_converged();
+    if transpose {
+        load!(".trans")
+    } else {
+        load!("")
+    }
+    [a, b, c, d]
+}
+
+#[inline(always)]
+pub fn mma(bf16: bool, a: [u32; 4], b: [u32; 2], mut sum: [f32; 4]) -> [f32; 4] {
+    macro_rules! multiply {
+        ($types:literal) => {
+            ptx!(
+                concat!(
+                    "mma.sync.aligned.m16n8k16.row.col.f32.", $types, ".f32 ",
+                    "{{{0}, {1}, {2}, {3}}}, {{{4}, {5}, {6}, {7}}}, {{{8}, {9}}}, {{{0}, {1}, {2}, {3}}};"
+                ),
+                inout(reg32) sum[0], inout(reg32) sum[1], inout(reg32) sum[2], inout(reg32) sum[3],
+                in(reg32) a[0], in(reg32) a[1], in(reg32) a[2], in(reg32) a[3], in(reg32) b[0], in(reg32) b[1]
+            )
+        };
+    }
+    stay_converged();
+    if bf16 {
+        multiply!("bf16.bf16")
+    } else {
+        multiply!("f16.f16")
+    }
+    sum
+}
+
+/// A `wgmma` whose accumulator is the listed tiles of `$sum`, followed by the operands in `$rest`.
+macro_rules! wgmma_tiles {
+    (@slots $tile:literal) => { ", {}, {}, {}, {}" };
+    ($shape:literal, $types:literal, $access:ident $sum:ident[$($tile:literal)*], $rest:literal, $($operands:tt)*) => {
+        ptx!(
+            concat!(
+                "wgmma.mma_async.sync.aligned.", $shape, ".f32.", $types, " {{{}, {}, {}, {}",
+                $(wgmma_tiles!(@slots $tile),)* "}}, ", $rest
+            ),
+            $access(reg32) $sum[0][0], $access(reg32) $sum[0][1], $access(reg32) $sum[0][2], $access(reg32) $sum[0][3],
+            $(
+                $access(reg32) $sum[$tile][0], $access(reg32) $sum[$tile][1],
+                $access(reg32) $sum[$tile][2], $access(reg32) $sum[$tile][3],
+            )*
+            $($operands)*
+        )
+    };
+}
+
+/// Picks the instruction for the accumulator's size and the element type.
+macro_rules! wgmma {
+    ($bf16:expr, $access:ident $sum:ident, $($rest:tt)*) => {
+        match ($sum.len(), $bf16) {
+            (8, true) => wgmma_tiles!("m64n64k16", "bf16.bf16", $access $sum[1 2 3 4 5 6 7], $($rest)*),
+            (8, false) => wgmma_tiles!("m64n64k16", "f16.f16", $access $sum[1 2 3 4 5 6 7], $($rest)*),
+            (_, true) => {
+                wgmma_tiles!("m64n128k16", "bf16.bf16", $access $sum[1 2 3 4 5 6 7 8 9 10 11 12 13 14 15], $($rest)*)
+            }
+            (_, false) => {
+                wgmma_tiles!("m64n128k16", "f16.f16", $access $sum[1 2 3 4 5 6 7 8 9 10 11 12 13 14 15], $($rest)*)
+            }
+        }
+    };
+}
+
+// The fence and commit around a run of `wgmma` are intrinsics, which keeps the run converged.
+#[inline(always)]
+pub fn wgmma_shared<const N: usize>(bf16: bool, sum: &mut [[f32; 4]; N], a: u64, b: u64, accumulate: bool) {
+    if accumulate {
+        wgmma!(bf16, inout sum, "{}, {}, 1, 1, 1, 0, 0;", in(reg64) a, in(reg64) b)
+    } else {
+        wgmma!(bf16, out sum, "{}, {}, 0, 1, 1, 0, 0;", in(reg64) a, in(reg64) b)
+    }
+}
+
+#[inline(always)]
+pub fn wgmma_registers<const N: usize>(bf16: bool, sum: &mut [[f32; 4]; N], a: [u32; 4], b: u64) {
+    wgmma!(
+        bf16, inout sum, "{{{}, {}, {}, {}}}, {}, 1, 1, 1, 1;",
+        in(reg32) a[0], in(reg32) a[1], in(reg32) a[2], in(reg32) a[3], in(reg64) b
+    )
+}
+
+#[inline(always)]
+pub fn wgmma_settle<const N: usize>(sum: &mut [[f32; 4]; N]) {
+    for [a, b, c, d] in sum {
+        ptx!("/* {} {} {} {} */", inout(reg32) * a, inout(reg32) * b, inout(reg32) * c, inout(reg32) * d);
+    }
+}

@@ -1,0 +1,58 @@
+//! The tensor memory accelerator: box-shaped copies into a [`Tile`](crate::Tile). Hopper only.
+
+use crate::mbarrier::Barrier;
+pub use crate::raw::fence_async_proxy;
+use crate::{Shared, raw};
+
+/// A four-dimensional array of 16-bit elements, and the box that one copy moves. Innermost dimension first.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct MapLayout {
+    /// Of the first element: a multiple of 16.
+    pub address: u64,
+    /// In elements. What lies outside reads as zero.
+    pub sizes: [u64; 4],
+    /// In bytes, for the outer three dimensions: multiples of 16.
+    pub strides: [u64; 3],
+    /// In elements. The innermost is 64: one swizzled row of a tile.
+    pub box_sizes: [u32; 4],
+}
+
+/// A [`MapLayout`] as the driver encodes it.
+#[repr(C, align(16))]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct TensorMap(pub [u64; 16]);
+
+/// A tensor map among the kernel's parameters.
+#[derive(Clone, Copy, Debug)]
+pub struct MapRef(u64);
+
+impl MapRef {
+    /// # Safety
+    /// `address` is that of a tensor map that outlives the kernel.
+    #[inline(always)]
+    pub unsafe fn at(address: u64) -> Self {
+        Self(address)
+    }
+
+    /// The map `count` places on.
+    ///
+    /// # Safety
+    /// The parameters hold that many more maps.
+    #[inline(always)]
+    pub unsafe fn offset(self, count: u32) -> Self {
+        Self(self.0 + count as u64 * size_of::<TensorMap>() as u64)
+    }
+
+    /// Starts to fetch the map, so that the first copy does not wait for it.
+    #[inline(always)]
+    pub fn prefetch(self) {
+        raw::tma_prefetch_map(self.0);
+    }
+
+    /// Starts to copy the box at `corner` to `to`, a multiple of 8 rows into a tile. Its bytes count on `done`.
+    #[inline(always)]
+    pub fn load<T>(self, to: Shared<T>, corner: [u32; 4], done: Barrier) {
+        raw::tma_load(to.address(), self.0, corner, done.0.address());
+    }
+}
