@@ -1,1 +1,11 @@
-//! wustite-kernels
+//! Wustite's kernels, with the parameter structs and layouts that the host shares. Internal: no stable API.
+//!
+//! Each directory but `common` is a family, and becomes one image for each kernel set. The host sees every family.
+#![no_std]
+#![cfg_attr(target_arch = "nvptx64", feature(abi_ptx, asm_experimental_arch))]
+#![allow(clippy::needless_range_loop, reason = "register arrays are indexed by loops that unroll")]
+
+pub mod common;
+
+#[cfg(any(not(target_arch = "nvptx64"), wustite_family = "runtime"))]
+pub mod runtime;

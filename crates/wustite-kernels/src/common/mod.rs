@@ -1,0 +1,3 @@
+//! What several families use. A change here means rebuilding every image.
+
+pub mod status;
