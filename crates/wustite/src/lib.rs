@@ -1,1 +1,3 @@
 //! wustite
+
+pub mod pager;
