@@ -5,7 +5,14 @@
 #![cfg_attr(target_arch = "nvptx64", feature(abi_ptx, asm_experimental_arch))]
 #![allow(clippy::needless_range_loop, reason = "register arrays are indexed by loops that unroll")]
 
+// What `Shared` points into. Only this crate's assembly reaches an image, so it cannot be declared beside `Shared`.
+#[cfg(target_arch = "nvptx64")]
+core::arch::global_asm!(".extern .shared .align 1024 .b8 wustite_shared[];");
+
 pub mod common;
+
+#[cfg(wustite_family = "canary")]
+mod canary;
 
 #[cfg(any(not(target_arch = "nvptx64"), wustite_family = "runtime"))]
 pub mod runtime;

@@ -1,7 +1,5 @@
 //! Loads, stores, atomics and asynchronous copies.
 
-core::arch::global_asm!(".extern .shared .align 1024 .b8 wustite_shared[];");
-
 macro_rules! load {
     ($op:literal, $class:ident, $address:expr, $bytes:expr) => {{
         let a: u32;

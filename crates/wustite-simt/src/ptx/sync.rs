@@ -1,7 +1,7 @@
 //! Indices, barriers and warp exchanges.
 //!
-//! Collectives are LLVM intrinsics, not `asm!`: only an intrinsic is known to be convergent, and LLVM copies
-//! anything else into the arms of a divergent branch.
+//! Collectives are LLVM intrinsics, which are known to be convergent. The functions that wrap them are not, so the
+//! kernel build also turns off the passes that copy code into the arms of a branch.
 
 /// Declares a safe, always inlined function that calls one intrinsic.
 macro_rules! intrinsics {
@@ -36,7 +36,6 @@ intrinsics! {
     fn ballot(condition: bool) -> u32 = "llvm.nvvm.vote.ballot.sync"(ALL_LANES => u32, condition => bool);
     fn warp_sum(value: u32) -> u32 = "llvm.nvvm.redux.sync.add"(value => u32, ALL_LANES => u32);
     fn warp_max(value: u32) -> u32 = "llvm.nvvm.redux.sync.umax"(value => u32, ALL_LANES => u32);
-    fn active_lanes() -> u32 = "llvm.nvvm.activemask"();
     fn wgmma_fence() = "llvm.nvvm.wgmma.fence.sync.aligned"();
     fn wgmma_commit() = "llvm.nvvm.wgmma.commit_group.sync.aligned"();
 }
@@ -86,7 +85,7 @@ pub fn launch_dependents() {
 #[inline(always)]
 pub fn mbarrier_init(barrier: u32, arrivals: u32) {
     ptx!("mbarrier.init.shared::cta.b64 [{}], {};", in(reg32) barrier, in(reg32) arrivals);
-    super::fence_async_proxy();
+    ptx!("fence.mbarrier_init.release.cluster;");
 }
 
 #[inline(always)]

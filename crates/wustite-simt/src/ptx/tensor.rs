@@ -1,12 +1,5 @@
 //! Tensor-core instructions.
 
-/// Keeps the `asm!` collective beside it out of divergent branches: LLVM does not copy a basic block that holds a
-/// convergent intrinsic. ptxas drops the unused instruction.
-#[inline(always)]
-fn stay_converged() {
-    super::active_lanes();
-}
-
 #[inline(always)]
 pub fn load_matrices(row: u32, transpose: bool) -> [u32; 4] {
     let (a, b, c, d);
@@ -18,7 +11,6 @@ pub fn load_matrices(row: u32, transpose: bool) -> [u32; 4] {
             )
         };
     }
-    stay_converged();
     if transpose {
         load!(".trans")
     } else {
@@ -41,7 +33,6 @@ pub fn mma(bf16: bool, a: [u32; 4], b: [u32; 2], mut sum: [f32; 4]) -> [f32; 4] 
             )
         };
     }
-    stay_converged();
     if bf16 {
         multiply!("bf16.bf16")
     } else {
