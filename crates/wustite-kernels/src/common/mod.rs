@@ -1,3 +1,4 @@
 //! What several families use. A change here means rebuilding every image.
 
+pub mod chunk;
 pub mod status;
