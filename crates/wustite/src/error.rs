@@ -1,0 +1,172 @@
+//! What can go wrong.
+
+use std::fmt;
+
+use wustite_kernels::common::status::{self, Code};
+
+/// The result of any call in this crate.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a call failed. Only after [`Error::DeviceLost`] is the device unusable.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// An argument has the wrong type, shape, alignment or device, or overlaps another. Nothing was launched.
+    #[error("`{argument}` {problem}")]
+    #[non_exhaustive]
+    InvalidArgument {
+        /// Its name in the documentation.
+        argument: &'static str,
+        /// What is wrong with it.
+        problem: String,
+    },
+    /// The request makes sense, but this device or this version has no way to serve it.
+    #[error("unsupported: {0}")]
+    Unsupported(String),
+    /// Metadata, such as a page table, holds a bad value.
+    #[error(transparent)]
+    Rejected(#[from] Rejection),
+    /// The workspace is smaller than the plan needs.
+    #[error("the workspace has {given} bytes, but the plan needs {needed}")]
+    #[non_exhaustive]
+    WorkspaceTooSmall {
+        /// In bytes.
+        needed: usize,
+        /// In bytes.
+        given: usize,
+    },
+    /// Work that has not settled, on another stream or thread, is using the tensor.
+    #[error("`{argument}` is in use by work that has not settled; wait for its completion first")]
+    #[non_exhaustive]
+    InFlight {
+        /// Its name in the documentation.
+        argument: &'static str,
+    },
+    /// An allocation did not fit.
+    #[error("out of {memory} memory: could not allocate {bytes} bytes")]
+    #[non_exhaustive]
+    OutOfMemory {
+        /// Which memory: `GPU`, `pinned host` or `host`.
+        memory: &'static str,
+        /// The size asked for.
+        bytes: usize,
+    },
+    /// There is no NVIDIA driver, or it sees no such GPU.
+    #[error("no usable GPU: {0}")]
+    NoDevice(String),
+    /// The driver cannot load the kernels. Versions are CUDA's: 12080 is 12.8.
+    #[error("the NVIDIA driver supports CUDA {}, but the kernels need CUDA {} or later", Version(*found), Version(*needed))]
+    #[non_exhaustive]
+    DriverTooOld {
+        /// What the driver supports.
+        found: u32,
+        /// The least that would do.
+        needed: u32,
+    },
+    /// A call to the driver or a vendor library failed.
+    #[error("{call} failed: {cause}")]
+    #[non_exhaustive]
+    Driver {
+        /// The function that failed.
+        call: &'static str,
+        /// The error's name.
+        cause: String,
+    },
+    /// The device has failed for good. Every later call on it returns this same first cause.
+    #[error("the device is lost: {0}")]
+    DeviceLost(String),
+}
+
+impl Error {
+    /// `problem` continues a sentence that starts with the argument's name.
+    #[cold]
+    pub(crate) fn argument(argument: &'static str, problem: impl Into<String>) -> Self {
+        Self::InvalidArgument { argument, problem: problem.into() }
+    }
+}
+
+struct Version(u32);
+
+impl fmt::Display for Version {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{}", self.0 / 1000, self.0 % 1000 / 10)
+    }
+}
+
+/// A bad value in a step's metadata, found on the host or by a kernel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Rejection {
+    /// Which rule it broke.
+    pub kind: RejectionKind,
+    /// The request, token or row that it belongs to.
+    pub index: u32,
+    /// The value itself.
+    pub value: i32,
+}
+
+impl std::error::Error for Rejection {}
+
+/// Declares the kinds, each beside the device's code of the same name and its message.
+macro_rules! rejection_kinds {
+    ($($(#[$doc:meta])* $name:ident => $message:literal,)*) => {
+        /// The rule that a [`Rejection`] broke.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[non_exhaustive]
+        pub enum RejectionKind {
+            $($(#[$doc])* $name,)*
+        }
+
+        impl fmt::Display for Rejection {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                match self.kind {
+                    $(RejectionKind::$name => write!(f, $message, index = self.index, value = self.value),)*
+                }
+            }
+        }
+
+        impl Rejection {
+            /// The fault in a device's status word, if there is one.
+            pub(crate) fn from_status(word: u64) -> Option<Self> {
+                let (code, index, value) = status::decode(word)?;
+                let kinds = [$((Code::$name as u8, RejectionKind::$name)),*];
+                kinds.into_iter().find(|kind| kind.0 == code).map(|(_, kind)| Self { kind, index, value })
+            }
+        }
+    };
+}
+
+rejection_kinds! {
+    /// A token id lies outside the vocabulary.
+    TokenId => "token {index} has id {value}, which is outside the vocabulary",
+    /// A position is negative or beyond the table.
+    Position => "token {index} has position {value}, which is out of range",
+    /// A cache slot lies outside the pool.
+    Slot => "token {index} has slot {value}, which is outside the pool",
+    /// A page to be written does not have exactly one reference.
+    SharedPage => "token {index} would write to page {value}, whose reference count is not 1",
+    /// Two tokens have the same cache slot.
+    DuplicateSlot => "token {index} shares slot {value} with another token",
+    /// The query offsets fall, or pass the number of tokens.
+    QueryIndptr => "request {index} has query offset {value}, which falls or is out of range",
+    /// The page or key offsets fall, or pass the end of what they index.
+    KvIndptr => "request {index} has KV offset {value}, which falls or is out of range",
+    /// A last page's length is not from 1 to the page size.
+    LastPageLength => "request {index} has a last page of length {value}, which is not from 1 to the page size",
+    /// A KV length is negative, or more than the request's pages hold.
+    KvLength => "request {index} has KV length {value}, which is negative or beyond its pages",
+    /// A page id lies outside the pool.
+    PageId => "request {index} has page id {value}, which is outside the pool",
+    /// A row of logits holds a NaN or has no finite maximum.
+    Logits => "row {index} has logits with a NaN or no finite maximum (code {value})",
+    /// A sampling parameter is out of range.
+    SamplingParameter => "row {index} has a sampling parameter that is out of range (number {value})",
+}
+
+impl RejectionKind {
+    /// The error for a fault found on the host.
+    #[cold]
+    pub(crate) fn at(self, index: usize, value: i32) -> Error {
+        Error::Rejected(Rejection { kind: self, index: index as u32, value })
+    }
+}

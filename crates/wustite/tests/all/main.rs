@@ -1,0 +1,3 @@
+//! The library through its public API, on the CPU device and the emulator.
+
+mod views;
