@@ -16,3 +16,9 @@ mod canary;
 
 #[cfg(any(not(target_arch = "nvptx64"), wustite_family = "runtime"))]
 pub mod runtime;
+
+#[cfg(any(not(target_arch = "nvptx64"), wustite_family = "pointwise"))]
+pub mod pointwise;
+
+#[cfg(any(not(target_arch = "nvptx64"), wustite_family = "sampling"))]
+pub mod sampling;

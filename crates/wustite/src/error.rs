@@ -139,7 +139,7 @@ macro_rules! rejection_kinds {
 rejection_kinds! {
     /// A token id lies outside the vocabulary.
     TokenId => "token {index} has id {value}, which is outside the vocabulary",
-    /// A position is negative or beyond the table.
+    /// A position is outside the table of angles.
     Position => "token {index} has position {value}, which is out of range",
     /// A cache slot lies outside the pool.
     Slot => "token {index} has slot {value}, which is outside the pool",
@@ -159,7 +159,7 @@ rejection_kinds! {
     PageId => "request {index} has page id {value}, which is outside the pool",
     /// A row of logits holds a NaN or has no finite maximum.
     Logits => "row {index} has logits with a NaN or no finite maximum (code {value})",
-    /// A sampling parameter is out of range.
+    /// A sampling parameter is out of range: number 1 is the temperature, 2 is top-p and 3 is min-p.
     SamplingParameter => "row {index} has a sampling parameter that is out of range (number {value})",
 }
 

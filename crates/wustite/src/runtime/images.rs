@@ -14,7 +14,9 @@ macro_rules! images {
 
 #[rustfmt::skip]
 const IMAGES: &[(&str, &[u8], &[u8])] = images![
+    "pointwise",
     "runtime",
+    "sampling",
 ];
 
 /// A family's cubin or PTX text, with a zero byte after it.

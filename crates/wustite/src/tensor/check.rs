@@ -24,6 +24,25 @@ impl View<'_> {
         })
     }
 
+    /// Checks that the type and the shape are those of `other`.
+    pub(crate) fn expect_like(&self, argument: &'static str, other: &View<'_>) -> Result<()> {
+        let (dtype, shape) = (other.dtype(), other.shape());
+        if (self.dtype(), self.shape()) == (dtype, shape) {
+            return Ok(());
+        }
+        Err(Error::argument(argument, format!("is {} {:?}, but must be {dtype} {shape:?}", self.dtype(), self.shape())))
+    }
+
+    /// Checks that this written view is either `other` itself, for a run in place, or does not overlap it.
+    pub(crate) fn expect_same_or_apart(
+        &self,
+        argument: &'static str,
+        name: &'static str,
+        other: &View<'_>,
+    ) -> Result<()> {
+        if self.is_same_as(other) { Ok(()) } else { expect_disjoint(&[(argument, self)], &[(name, other)]) }
+    }
+
     /// Whether the last dimension is packed, and every row starts on a multiple of `bytes`.
     pub(crate) fn has_aligned_rows(&self, bytes: usize) -> bool {
         let mut dims = self.shape().iter().zip(self.strides()).rev();

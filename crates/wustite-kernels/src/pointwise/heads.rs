@@ -1,0 +1,247 @@
+//! One pass over the heads of Q, K and V: an optional norm, RoPE, and the write to the KV cache.
+//!
+//! RoPE alone, the append alone and their fusion are this kernel with different parts left out. A run of lanes takes
+//! one head of one token. Its work comes in *units* of two chunks, which hold both members of each rotated pair.
+
+use core::f32::consts::TAU;
+
+use wustite_simt::math::{cos, fma, rsqrt, sin};
+use wustite_simt::{Bf16, Divisor, F16, Global, block, grid, kernel, warp};
+
+use super::Rows;
+use crate::common::chunk::{Chunk, Eight, One};
+use crate::common::status::{Code, Status};
+
+pub const THREADS: u32 = 128;
+
+/// K or V of a paged cache. Strides are in bytes.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct Pool {
+    /// The first page, by token and head.
+    pub page: Rows,
+    pub page_stride: u64,
+}
+
+impl Pool {
+    /// Stands for an absent cache.
+    pub const NULL: Self = Self { page: Rows::NULL, page_stride: 0 };
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct Params {
+    /// By token and head. Q is rotated in place, and so is K when there are no `slots`.
+    pub q: Rows,
+    pub k: Rows,
+    pub v: Rows,
+    pub k_pool: Pool,
+    pub v_pool: Pool,
+    /// What [`super::slots`] accepted: each token's slot plus one, or zero to skip the token.
+    pub slots: Global<u32>,
+    pub positions: Global<i32>,
+    /// For each pair, the angle of one position in units of 2^-64 turns. The plan owns it and never changes it.
+    pub frequencies: Global<u64>,
+    /// Used when there are no `frequencies`: for each position, the `f32` cosines and then the sines.
+    pub table: Rows,
+    /// Both or neither.
+    pub q_weight: Global<u8>,
+    pub k_weight: Global<u8>,
+    pub status: Status,
+    pub tokens: u32,
+    /// Heads of a token: those of Q, then K, then V.
+    pub heads: Divisor,
+    pub q_heads: u32,
+    pub k_heads: u32,
+    pub page_size: Divisor,
+    pub pages: u32,
+    pub table_rows: u32,
+    /// The logarithm of the lanes for each head: enough for one unit each, or for single elements a whole warp.
+    pub lanes_log2: u32,
+    pub units: u32,
+    pub rotated_units: u32,
+    pub interleaved: u32,
+    pub inverse_width: f32,
+    pub epsilon: f32,
+    /// Zero, so that equal launches have equal bytes.
+    pub padding: u32,
+}
+
+/// Where the two chunks of `unit` are in a head.
+#[inline(always)]
+fn chunks_of(params: &Params, unit: u32) -> [u32; 2] {
+    if params.interleaved == 0 && unit < params.rotated_units {
+        [unit, unit + params.rotated_units]
+    } else {
+        [2 * unit, 2 * unit + 1]
+    }
+}
+
+#[inline(always)]
+fn load_unit<C: Chunk>(row: Global<u8>, [first, second]: [u32; 2]) -> [C; 2] {
+    [C::load(row, first), C::load(row, second)]
+}
+
+#[inline(always)]
+fn load_frequencies<C: Chunk>(params: &Params, unit: u32) -> [u64; 8] {
+    let mut frequencies = [0; 8];
+    if !params.frequencies.is_null() && unit < params.rotated_units {
+        let first = params.frequencies.offset(unit * C::LEN as u32);
+        if C::LEN == 1 {
+            frequencies[0] = first.load();
+        }
+        for i in 0..C::LEN / 2 {
+            let [a, b, c, d] = first.cast::<[u32; 4]>().offset(i as u32).load();
+            frequencies[2 * i % 8] = a as u64 | (b as u64) << 32;
+            frequencies[(2 * i + 1) % 8] = c as u64 | (d as u64) << 32;
+        }
+    }
+    frequencies
+}
+
+/// The cosine and sine for each pair of `unit`.
+#[inline(always)]
+fn angles<C: Chunk>(params: &Params, unit: u32, position: i32, frequencies: [u64; 8]) -> [[f32; 2]; 8] {
+    let mut angles = [[1.0, 0.0]; 8];
+    if params.frequencies.is_null() {
+        let cosines = params.table.row(position as u32, 0).cast::<f32>().offset(unit * C::LEN as u32);
+        let sines = cosines.offset(params.rotated_units * C::LEN as u32);
+        for i in 0..C::LEN {
+            angles[i % 8] = [cosines.offset(i as u32).load(), sines.offset(i as u32).load()];
+        }
+    } else {
+        for i in 0..C::LEN {
+            // Whole turns fall off the top of the product, so the angle is exact at any position.
+            let fraction = (frequencies[i % 8].wrapping_mul(position as i64 as u64) >> 32) as i32;
+            let angle = fraction as f32 * (TAU / 4_294_967_296.0);
+            angles[i % 8] = [cos(angle), sin(angle)];
+        }
+    }
+    angles
+}
+
+/// Rotates the pairs whose members are at the two places that `pair` gives.
+#[inline(always)]
+fn rotate<C: Chunk>(values: &mut [f32; 16], angles: [[f32; 2]; 8], pair: impl Fn(usize) -> [usize; 2]) {
+    for i in 0..C::LEN {
+        let ([first, second], [cos, sin]) = (pair(i), angles[i % 8]);
+        let (x, y) = (values[first % 16], values[second % 16]);
+        values[first % 16] = fma(x, cos, -y * sin);
+        values[second % 16] = fma(y, cos, x * sin);
+    }
+}
+
+#[inline(always)]
+fn transform<C: Chunk>(params: &Params) {
+    let thread = grid::block() * THREADS + block::thread();
+    let lanes = 1u32.wrapping_shl(params.lanes_log2);
+    let (token, head) = params.heads.div_rem(thread.wrapping_shr(params.lanes_log2));
+    let lane = thread & (lanes - 1);
+    let (is_q, is_v) = (head < params.q_heads, head >= params.q_heads + params.k_heads);
+    let kv_head = head.wrapping_sub(params.q_heads + if is_v { params.k_heads } else { 0 });
+    let source = match (is_q, is_v) {
+        (true, _) => params.q.row(token, head),
+        (_, false) => params.k.row(token, kv_head),
+        (_, true) => params.v.row(token, kv_head),
+    };
+    let weight = if is_q { params.q_weight } else { params.k_weight };
+    let live = token < params.tokens && lane < params.units;
+    let normed = live && !is_v && !params.k_weight.is_null();
+    let mut frequencies = load_frequencies::<C>(params, lane);
+    if normed && token == 0 {
+        weight.cast::<C>().offset(2 * lane).prefetch();
+    }
+    grid::wait_for_previous();
+    grid::launch_dependents();
+
+    // Every load goes out before any is needed.
+    let (mut unit, mut weights, mut position, mut slot) = ([C::ZERO; 2], [C::ZERO; 2], 0, 1);
+    if live {
+        unit = load_unit(source, chunks_of(params, lane));
+    }
+    if live && !params.positions.is_null() {
+        position = params.positions.offset(token).load();
+    }
+    if live && !params.slots.is_null() {
+        slot = params.slots.offset(token).load();
+    }
+    if normed {
+        weights = load_unit(weight, chunks_of(params, lane));
+    }
+
+    let mut scale = 1.0;
+    if !params.k_weight.is_null() {
+        let mut squares = unit[1].add_squares(unit[0].add_squares(0.0));
+        let mut next = lane + lanes;
+        while C::LEN == 1 && normed && next < params.units {
+            let [first, second] = load_unit::<C>(source, chunks_of(params, next));
+            squares = second.add_squares(first.add_squares(squares));
+            next += lanes;
+        }
+        let mut step = 1;
+        while step < lanes {
+            squares += warp::shuffle_xor_f32(squares, step);
+            step *= 2;
+        }
+        scale = rsqrt(fma(squares, params.inverse_width, params.epsilon));
+    }
+
+    if !live || slot == 0 {
+        return;
+    }
+    if !params.table.base.is_null() && position as u32 >= params.table_rows {
+        if head == 0 && lane == 0 {
+            params.status.report(Code::Position, token, position);
+        }
+        return;
+    }
+    let mut target = source;
+    if !is_q && !params.slots.is_null() {
+        let (page, offset) = params.page_size.div_rem(slot - 1);
+        // A replayed graph may have validated the slots against another pool.
+        if page >= params.pages {
+            return params.status.report(Code::Slot, token, slot as i32 - 1);
+        }
+        let at = |pool: &Pool| pool.page.row(offset, kv_head).offset(page as u64 * pool.page_stride);
+        target = if is_v { at(&params.v_pool) } else { at(&params.k_pool) };
+    }
+
+    let mut index = lane;
+    loop {
+        let rotated = !is_v && index < params.rotated_units;
+        if normed || rotated {
+            let mut values = [0.0; 16];
+            for i in 0..2 * C::LEN {
+                let (value, weight) = (unit[i / C::LEN % 2].get(i % C::LEN), weights[i / C::LEN % 2].get(i % C::LEN));
+                values[i % 16] = if normed { value * scale * weight } else { value };
+            }
+            if rotated {
+                let angles = angles::<C>(params, index, position, frequencies);
+                if params.interleaved == 0 {
+                    rotate::<C>(&mut values, angles, |i| [i, i + C::LEN]);
+                } else {
+                    rotate::<C>(&mut values, angles, |i| [2 * i, 2 * i + 1]);
+                }
+            }
+            unit = [C::from_fn(|i| values[i % 16]), C::from_fn(|i| values[(i + C::LEN) % 16])];
+        }
+        let [first, second] = chunks_of(params, index);
+        unit[0].store(target, first);
+        unit[1].store(target, second);
+
+        index += lanes;
+        if C::LEN > 1 || index >= params.units {
+            return;
+        }
+        unit = load_unit(source, chunks_of(params, index));
+        frequencies = load_frequencies::<C>(params, index);
+        if normed {
+            weights = load_unit(weight, chunks_of(params, index));
+        }
+    }
+}
+
+kernel!(heads_bf16(Params), threads = THREADS, min_blocks = 8, transform::<Eight<Bf16>>);
+kernel!(heads_f16(Params), threads = THREADS, min_blocks = 8, transform::<Eight<F16>>);
+kernel!(heads_scalar_bf16(Params), threads = THREADS, min_blocks = 8, transform::<One<Bf16>>);
+kernel!(heads_scalar_f16(Params), threads = THREADS, min_blocks = 8, transform::<One<F16>>);

@@ -1,0 +1,108 @@
+//! Validates a step's append slots, once for all layers, and keeps a copy that the caller cannot change.
+//!
+//! One block does it, so that the verdict is known before the copy is written. Duplicates are found with a hash
+//! table in shared memory, which takes a tile of tokens at a time and is then probed by all later tokens.
+
+use wustite_simt::{Divisor, Global, Shared, block, grid, kernel};
+
+use crate::common::status::{Code, Status};
+
+const THREADS: u32 = 512;
+const TABLE_LOG2: u32 = 13;
+const TABLE: u32 = 1 << TABLE_LOG2;
+const TILE: u32 = TABLE / 2;
+/// The table, a fault flag and the largest duplicate.
+pub const SHARED_BYTES: u32 = 4 * (TABLE + 2);
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct Params {
+    pub slots: Global<i32>,
+    pub reference_counts: Global<i32>,
+    /// Receives each slot plus one; after a fault, zeros.
+    pub accepted: Global<u32>,
+    pub status: Status,
+    pub tokens: u32,
+    pub pages: u32,
+    pub page_size: Divisor,
+    /// Zero, so that equal launches have equal bytes.
+    pub padding: u32,
+}
+
+#[inline(always)]
+fn each(range: core::ops::Range<u32>, mut body: impl FnMut(u32)) {
+    let mut index = range.start + block::thread();
+    while index < range.end {
+        body(index);
+        index += THREADS;
+    }
+}
+
+/// Walks the probe sequence of `key` until `visit` gives zero, and returns the key if it met its equal.
+#[inline(always)]
+fn probe(mut key: u32, visit: impl Fn(Shared<u32>, u32) -> u32) -> u32 {
+    let mut place = key.wrapping_mul(0x9e37_79b9) >> (32 - TABLE_LOG2);
+    while key != 0 {
+        let met = visit(Shared::<u32>::at(0).offset(place), key);
+        if met == key {
+            break;
+        }
+        (key, place) = (met.min(key), (place + 1) % TABLE);
+    }
+    key
+}
+
+#[inline(always)]
+fn validate(params: &Params) {
+    let (faulty, duplicate) = (Shared::<u32>::at(4 * TABLE), Shared::<u32>::at(4 * TABLE + 4));
+    if block::thread() == 0 {
+        faulty.cast::<[u32; 2]>().store([0; 2]);
+    }
+    grid::wait_for_previous();
+    grid::launch_dependents();
+    let key_of = |token: u32| (params.slots.offset(token).load() as u32).wrapping_add(1);
+    let note = |key: u32| {
+        if key != 0 {
+            duplicate.fetch_max(key);
+        }
+    };
+
+    let mut start = 0;
+    while start < params.tokens {
+        let end = params.tokens.min(start + TILE);
+        each(0..TABLE / 4, |i| Shared::<[u32; 4]>::at(0).offset(i).store([0; 4]));
+        block::sync();
+        each(start..end, |token| {
+            let key = key_of(token);
+            let slot = key.wrapping_sub(1) as i32;
+            if slot != -1 {
+                let page = params.page_size.quotient(slot as u32);
+                let exists = slot >= 0 && page < params.pages;
+                if !exists || params.reference_counts.offset(page).load() != 1 {
+                    let (code, value) = if exists { (Code::SharedPage, page as i32) } else { (Code::Slot, slot) };
+                    params.status.report(code, token, value);
+                    faulty.fetch_max(1);
+                }
+            }
+            // The larger key stays and the smaller moves on, so equal keys meet whatever the order of the threads.
+            note(probe(key, |entry, key| entry.fetch_max(key)));
+        });
+        block::sync();
+        each(end..params.tokens, |token| {
+            let key = key_of(token);
+            note(probe(key, |entry, key| Some(entry.load()).filter(|&met| met >= key).unwrap_or(0)));
+        });
+        block::sync();
+        start = end;
+    }
+
+    each(0..params.tokens, |token| {
+        let (key, duplicate) = (key_of(token), duplicate.load());
+        if duplicate != 0 && key == duplicate {
+            params.status.report(Code::DuplicateSlot, token, key.wrapping_sub(1) as i32);
+        }
+        params.accepted.offset(token).store(if duplicate | faulty.load() == 0 { key } else { 0 });
+    });
+}
+
+kernel!(validate_slots(Params), threads = THREADS, min_blocks = 1, validate);

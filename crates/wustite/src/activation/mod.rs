@@ -1,0 +1,105 @@
+//! Gated activations: SwiGLU and GeGLU.
+
+mod cpu;
+
+use std::fmt;
+
+use wustite_kernels::pointwise::activation as kernel;
+use wustite_simt::Divisor;
+
+use crate::rows::{Kernels, expect_float, launch_count};
+use crate::tensor::check::ANY;
+use crate::{DType, Device, Result, Scope, View};
+
+/// The function applied to a gate.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Activation {
+    /// `x * sigmoid(x)`, for SwiGLU.
+    Silu,
+    /// GELU by the error function, for GeGLU.
+    Gelu,
+    /// GELU by its `tanh` approximation, which `transformers` calls `gelu_pytorch_tanh`.
+    GeluTanh,
+}
+
+/// Describes `out = activation(gate) * up`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct GatedActivationSpec {
+    dtype: DType,
+    activation: Activation,
+}
+
+impl GatedActivationSpec {
+    /// In BF16 or F16; on the CPU, F32 too.
+    pub fn new(dtype: DType, activation: Activation) -> Self {
+        Self { dtype, activation }
+    }
+
+    /// Checks the description and loads the kernels.
+    pub fn plan(&self, device: &Device) -> Result<GatedActivation> {
+        expect_float("a gated activation", self.dtype, device, false)?;
+        let kernels = match self.dtype {
+            DType::BF16 => [&kernel::gated_bf16, &kernel::gated_scalar_bf16],
+            _ => [&kernel::gated_f16, &kernel::gated_scalar_f16],
+        };
+        Ok(GatedActivation { spec: *self, device: device.clone(), kernels: Kernels::load(device, kernels, 0)? })
+    }
+}
+
+/// A planned gated activation. It computes in F32 and rounds once.
+#[derive(Debug)]
+pub struct GatedActivation {
+    spec: GatedActivationSpec,
+    device: Device,
+    kernels: Option<Kernels<kernel::Params>>,
+}
+
+impl GatedActivation {
+    /// All three views have shape `[rows, width]`, with any row stride, so `gate` and `up` may be the halves of one
+    /// buffer. `out` may be either of them.
+    pub fn run(&self, scope: &mut Scope<'_>, gate: View<'_>, up: View<'_>, out: View<'_>) -> Result<()> {
+        scope.expect_device(&self.device)?;
+        let [rows, width] = gate.expect("gate", self.spec.dtype, [ANY; 2])?;
+        up.expect_like("up", &gate)?;
+        out.expect_like("out", &gate)?;
+        out.expect_same_or_apart("out", "gate", &gate)?;
+        out.expect_same_or_apart("out", "up", &up)?;
+        let (gate, up) = (scope.read_rows("gate", &gate)?, scope.read_rows("up", &up)?);
+        let out = scope.write_rows("out", &out)?;
+        if rows * width == 0 {
+            return Ok(());
+        }
+        let Some(kernels) = &self.kernels else {
+            // SAFETY: the arguments are admitted on the CPU, and each row of `out` overlaps no other row.
+            unsafe { cpu::run(self.spec.activation, &gate, &up, &out) };
+            return Ok(());
+        };
+
+        let (function, chunk) = kernels.pick(width.is_multiple_of(8) && gate.aligned && up.aligned && out.aligned);
+        let chunks = launch_count("gate", rows * width / chunk)?;
+        let params = kernel::Params {
+            gate: gate.raw,
+            up: up.raw,
+            output: out.raw,
+            row_chunks: Divisor::new((width / chunk) as u32),
+            chunks,
+            function: match self.spec.activation {
+                Activation::Silu => kernel::Function::Silu,
+                Activation::Gelu => kernel::Function::Gelu,
+                Activation::GeluTanh => kernel::Function::GeluTanh,
+            },
+            padding: 0,
+        };
+        // SAFETY: the kernel touches the elements of the three admitted views, which are aligned as it needs.
+        unsafe { scope.launch(function, [chunks.div_ceil(kernel::THREADS), 1], &params) }
+    }
+}
+
+impl fmt::Display for GatedActivation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "gated {:?} in {}", self.spec.activation, self.spec.dtype)?;
+        Kernels::describe(&self.kernels, &self.device, f)
+    }
+}

@@ -1,0 +1,163 @@
+//! Writing new keys and values to a paged cache.
+
+mod host;
+
+use std::fmt;
+
+use wustite_kernels::pointwise::slots as kernel;
+use wustite_simt::Divisor;
+
+use crate::rope::expect_even;
+use crate::rope::pass::{Destination, MAX_HEAD_DIM, Pass};
+use crate::rows::{MAX_COUNT, expect_float, expect_size};
+use crate::runtime::Function;
+use crate::tensor::check::ANY;
+use crate::{DType, Device, Error, KvCache, Result, Rotation, Scope, Tensor, View};
+
+const MAX_TOKENS: usize = 1 << 20;
+const MAX_HEADS: usize = 1 << 16;
+
+/// Describes the append of a step's keys and values to a [`KvCache`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct AppendSpec {
+    dtype: DType,
+    kv_heads: usize,
+    head_dim: usize,
+    page_size: usize,
+    capacity: usize,
+}
+
+impl AppendSpec {
+    /// Heads of an even size up to 4,096, in BF16 or F16; on the CPU, F32 too.
+    pub fn new(dtype: DType, kv_heads: usize, head_dim: usize) -> Self {
+        Self { dtype, kv_heads, head_dim, page_size: 16, capacity: 1 << 14 }
+    }
+
+    /// Tokens in a page: 16 by default.
+    pub fn page_size(self, page_size: usize) -> Self {
+        Self { page_size, ..self }
+    }
+
+    /// The most tokens in a step: 16,384 by default, and at most 2^20. The plan keeps four bytes for each.
+    pub fn capacity(self, tokens: usize) -> Self {
+        Self { capacity: tokens, ..self }
+    }
+
+    /// Checks the description, allocates the plan's copy of the slots and loads the kernels.
+    pub fn plan(&self, device: &Device) -> Result<Append> {
+        expect_float("append", self.dtype, device, false)?;
+        expect_size("kv_heads", self.kv_heads, MAX_HEADS)?;
+        expect_even("head_dim", self.head_dim, MAX_HEAD_DIM)?;
+        expect_size("page_size", self.page_size, MAX_COUNT)?;
+        expect_size("capacity", self.capacity, MAX_TOKENS)?;
+        let validate = (!device.is_cpu()).then(|| device.function(&kernel::validate_slots, kernel::SHARED_BYTES));
+        Ok(Append {
+            spec: *self,
+            pass: Pass::new(device, self.dtype, self.head_dim)?,
+            validate: validate.transpose()?,
+            accepted: Tensor::zeros(device, DType::I32, &[self.capacity])?,
+            step: None,
+        })
+    }
+}
+
+/// A planned append: [`update`](Self::update) once for each step, then a run for each layer.
+#[derive(Debug)]
+pub struct Append {
+    spec: AppendSpec,
+    pass: Pass,
+    validate: Option<Function<kernel::Params>>,
+    /// Each token's slot plus one, or zero for a token to skip.
+    accepted: Tensor,
+    step: Option<Step>,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Step {
+    tokens: usize,
+    pages: usize,
+}
+
+impl Append {
+    /// Validates a step's slots, and keeps a copy of them for the runs that follow.
+    ///
+    /// `slots` is I32 `[tokens]`: `page * page_size + offset`, or -1 for padding. `reference_counts` is I32, with an
+    /// element for every page of the pool. A page that is written must have a count of exactly 1, and no two tokens
+    /// may share a slot. Otherwise the step is rejected, and its runs write nothing.
+    ///
+    /// With both on the host, a rejection comes at once. With both on the GPU, it comes when the scope settles.
+    pub fn update(&mut self, scope: &mut Scope<'_>, slots: View<'_>, reference_counts: View<'_>) -> Result<()> {
+        self.step = None;
+        scope.expect_device(&self.pass.device)?;
+        let [tokens] = slots.expect("slots", DType::I32, [ANY])?;
+        let [pages] = reference_counts.expect("reference_counts", DType::I32, [ANY])?;
+        if tokens > self.spec.capacity {
+            let problem = format!("has {tokens} tokens, but the plan's capacity is {}", self.spec.capacity);
+            return Err(Error::argument("slots", problem));
+        }
+        let accepted = self.accepted.view_mut().narrow(0, 0..tokens)?;
+        match &self.validate {
+            Some(validate) if !(slots.is_on_host() && reference_counts.is_on_host()) => {
+                let params = kernel::Params {
+                    slots: scope.read_vector("slots", &slots, tokens)?,
+                    reference_counts: scope.read_vector("reference_counts", &reference_counts, pages)?,
+                    accepted: scope.write("append", &accepted)?,
+                    status: scope.status()?,
+                    tokens: tokens as u32,
+                    pages: pages.min(MAX_COUNT) as u32,
+                    page_size: Divisor::new(self.spec.page_size as u32),
+                    padding: 0,
+                };
+                // SAFETY: the kernel touches the admitted vectors, and checks each page against their length.
+                unsafe { scope.launch(validate, [1, 1], &params)? };
+            }
+            _ => match host::validate(&slots, &reference_counts, self.spec.page_size) {
+                Ok(values) => scope.upload(&values, accepted)?,
+                // A graph of runs must not find the last step's slots.
+                Err(error) => return scope.fill_bytes(self.accepted.view_mut(), 0).and(Err(error)),
+            },
+        }
+        self.step = Some(Step { tokens, pages });
+        Ok(())
+    }
+
+    /// Copies `k` and `v`, both `[tokens, kv_heads, head_dim]`, to their slots in one layer's cache, whose views
+    /// must be writable.
+    pub fn run(&self, scope: &mut Scope<'_>, k: View<'_>, v: View<'_>, cache: &KvCache<'_>) -> Result<()> {
+        self.pass.run(scope, None, k, Some(self.destination(&k, v, cache)?))
+    }
+
+    /// In one kernel: rotates `q` in place, writes the rotated `k` to the cache, and copies `v` there. `k` itself
+    /// does not change, and neither does the `q` of a padding token.
+    pub fn run_with_rope(
+        &self,
+        scope: &mut Scope<'_>,
+        rotation: Rotation<'_>,
+        q: View<'_>,
+        k: View<'_>,
+        v: View<'_>,
+        cache: &KvCache<'_>,
+    ) -> Result<()> {
+        self.pass.run(scope, Some((rotation, q)), k, Some(self.destination(&k, v, cache)?))
+    }
+
+    fn destination<'a>(&'a self, k: &View<'_>, v: View<'a>, cache: &KvCache<'a>) -> Result<Destination<'a>> {
+        let AppendSpec { dtype, kv_heads, head_dim, page_size, .. } = self.spec;
+        let step = self.step.ok_or_else(|| Error::argument("append", "has no slots: `update` must succeed first"))?;
+        k.expect("k", dtype, [step.tokens, kv_heads, head_dim])?;
+        cache.keys.expect("cache", dtype, [step.pages, page_size, kv_heads, head_dim])?;
+        Ok(Destination { v, cache: *cache, slots: self.accepted.view().narrow(0, 0..step.tokens)? })
+    }
+}
+
+impl fmt::Display for Append {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let AppendSpec { dtype, kv_heads, head_dim, page_size, capacity } = self.spec;
+        write!(
+            f,
+            "append of up to {capacity} tokens, {kv_heads} heads of {head_dim} {dtype}, to pages of {page_size}"
+        )?;
+        self.pass.describe(f)
+    }
+}

@@ -1,0 +1,121 @@
+//! The pass over heads on the CPU.
+
+use std::f64::consts::TAU;
+
+use wustite_simt::Global;
+
+use super::pass::{Arguments, Turn, Write};
+use crate::norm::cpu::normalise;
+use crate::rows::{Rows, for_each_row, host_slice, host_slice_mut, store_at};
+use crate::{RejectionKind, Result};
+
+impl Turn {
+    /// Whether the table, if there is one, has this position.
+    fn knows(&self, position: i32) -> bool {
+        self.table.is_none_or(|table| usize::try_from(position).is_ok_and(|row| row < table.count))
+    }
+
+    /// Writes the cosines and then the sines of a known position.
+    ///
+    /// # Safety
+    /// It is admitted on the CPU.
+    unsafe fn angles(&self, position: i32, angles: &mut [f32]) {
+        if let Some(table) = &self.table {
+            // SAFETY: nothing writes the table.
+            return unsafe { table.load(position as usize, angles) };
+        }
+        let (cosines, sines) = angles.split_at_mut(self.rotary_dim / 2);
+        // SAFETY: the plan has a frequency for each pair.
+        for (pair, frequency) in unsafe { host_slice(self.frequencies, cosines.len()) }.iter().enumerate() {
+            let turns = frequency.wrapping_mul(position as i64 as u64) as i64 as f64 / 2f64.powi(64);
+            let (sin, cos) = (turns * TAU).sin_cos();
+            (cosines[pair], sines[pair]) = (cos as f32, sin as f32);
+        }
+    }
+
+    fn apply(&self, head: &mut [f32], weight: &[f32], angles: &[f32]) {
+        if let Some((_, epsilon)) = self.norms {
+            normalise(head, weight, epsilon);
+        }
+        let (cosines, sines) = angles.split_at(self.rotary_dim / 2);
+        for (pair, (cos, sin)) in cosines.iter().zip(sines).enumerate() {
+            let (first, second) = if self.interleaved { (2 * pair, 2 * pair + 1) } else { (pair, pair + sines.len()) };
+            let (x, y) = (head[first], head[second]);
+            (head[first], head[second]) = (x * cos - y * sin, y * cos + x * sin);
+        }
+    }
+}
+
+impl Write {
+    /// The address of a head in the pool of K (0) or V (1).
+    fn address(&self, pool: usize, slot: usize, head: usize) -> u64 {
+        let (pool, page, offset) = (&self.pools[pool], slot / self.page_size, slot % self.page_size);
+        assert!(page < self.pages, "slots are validated against a pool of this size");
+        let within = offset as u64 * pool.page.outer_stride + head as u64 * pool.page.inner_stride;
+        pool.page.base.address() + page as u64 * pool.page_stride + within
+    }
+}
+
+/// # Safety
+/// `to` is host memory for one row, apart from `from`, and nothing else uses it.
+unsafe fn copy_row(from: &Rows, row: usize, to: u64) {
+    let bytes = from.width * from.dtype.size();
+    // SAFETY: passed on from the caller.
+    unsafe {
+        host_slice_mut::<u8>(Global::at(to), bytes).copy_from_slice(host_slice(Global::at(from.address(row)), bytes))
+    }
+}
+
+/// # Safety
+/// The arguments are admitted on the CPU.
+pub(super) unsafe fn run(Arguments { tokens, k, turn, write }: &Arguments) -> Result<()> {
+    let (dim, rotary_dim) = (k.width, turn.as_ref().map_or(0, |turn| turn.rotary_dim));
+    // SAFETY: each has an element for each token, and nothing writes them.
+    let (positions, slots) = unsafe {
+        let positions = turn.as_ref().map(|turn| host_slice(turn.positions, *tokens));
+        (positions.unwrap_or_default(), write.as_ref().map(|write| host_slice(write.slots, *tokens)))
+    };
+    let mut weights = vec![0.0; 2 * dim];
+    for (weight, to) in turn.iter().flat_map(|turn| turn.norms).flat_map(|norms| norms.0).zip(weights.chunks_mut(dim)) {
+        // SAFETY: nothing writes the weights.
+        unsafe { weight.load(0, to) };
+    }
+    let (q_weight, k_weight) = weights.split_at(dim);
+    let is_padding = |token: usize| slots.is_some_and(|slots| slots[token] == 0);
+    let is_unknown = |token: usize| turn.as_ref().is_some_and(|turn| !turn.knows(positions[token]));
+
+    let cost = dim * (2 * k.inner + turn.as_ref().map_or(0, |turn| turn.q.inner));
+    for_each_row(*tokens, cost, dim + rotary_dim, |token, scratch| {
+        if is_padding(token) || is_unknown(token) {
+            return;
+        }
+        let (values, angles) = scratch.split_at_mut(dim);
+        let slot = slots.map_or(0, |slots| slots[token] as u32 as usize - 1);
+        // SAFETY: only this call uses this token's rows and, since no two tokens share one, its slot.
+        unsafe {
+            if let Some(turn) = turn {
+                turn.angles(positions[token], angles);
+                for row in token * turn.q.inner..(token + 1) * turn.q.inner {
+                    turn.q.load(row, values);
+                    turn.apply(values, q_weight, angles);
+                    turn.q.store(row, values);
+                }
+            }
+            for (head, row) in (token * k.inner..(token + 1) * k.inner).enumerate() {
+                let target = write.as_ref().map_or(k.address(row), |write| write.address(0, slot, head));
+                if let Some(turn) = turn {
+                    k.load(row, values);
+                    turn.apply(values, k_weight, angles);
+                    store_at(target, k.dtype, values);
+                } else {
+                    copy_row(k, row, target);
+                }
+                if let Some(write) = write {
+                    copy_row(&write.v, row, write.address(1, slot, head));
+                }
+            }
+        }
+    });
+    let unknown = (0..*tokens).find(|&token| !is_padding(token) && is_unknown(token));
+    unknown.map_or(Ok(()), |token| Err(RejectionKind::Position.at(token, positions[token])))
+}

@@ -1,0 +1,228 @@
+//! The one pass over heads that RoPE, the KV append and their fusion share: its checks and its launch.
+
+use std::fmt;
+
+use wustite_kernels::common::status::Status;
+use wustite_kernels::pointwise::{self, heads as kernel};
+use wustite_simt::{Divisor, Global};
+
+use super::{RopeLayout, Rotation, cpu};
+use crate::norm::expect_epsilon;
+use crate::rows::{Kernels, MAX_COUNT, Rows, expect_matrix, launch_count};
+use crate::tensor::check::{ANY, expect_disjoint};
+use crate::{DType, Device, Error, KvCache, Result, Scope, View};
+
+pub(crate) const MAX_HEAD_DIM: usize = 4096;
+/// The vector kernel gives a head at most one warp, with two chunks for each lane.
+const MAX_VECTOR_HEAD_DIM: usize = 32 * 16;
+
+#[derive(Debug)]
+pub(crate) struct Pass {
+    pub device: Device,
+    dtype: DType,
+    head_dim: usize,
+    kernels: Option<Kernels<kernel::Params>>,
+}
+
+/// The append's part of a pass. The cache has the pass's type, and the heads of `k`.
+pub(crate) struct Destination<'a> {
+    pub v: View<'a>,
+    pub cache: KvCache<'a>,
+    /// What the step's validation accepted, for each token.
+    pub slots: View<'a>,
+}
+
+/// Checked and admitted, with all that is written apart from everything else.
+pub(super) struct Arguments {
+    pub tokens: usize,
+    pub k: Rows,
+    pub turn: Option<Turn>,
+    pub write: Option<Write>,
+}
+
+/// An admitted [`Rotation`].
+pub(super) struct Turn {
+    pub q: Rows,
+    pub positions: Global<i32>,
+    pub frequencies: Global<u64>,
+    pub table: Option<Rows>,
+    pub norms: Option<([Rows; 2], f32)>,
+    pub rotary_dim: usize,
+    pub interleaved: bool,
+}
+
+/// An admitted [`Destination`].
+pub(super) struct Write {
+    pub v: Rows,
+    pub slots: Global<i32>,
+    /// Of K and of V.
+    pub pools: [kernel::Pool; 2],
+    pub pages: usize,
+    pub page_size: usize,
+    aligned: bool,
+}
+
+impl Pass {
+    pub fn new(device: &Device, dtype: DType, head_dim: usize) -> Result<Self> {
+        let kernels = match dtype {
+            DType::BF16 => [&kernel::heads_bf16, &kernel::heads_scalar_bf16],
+            _ => [&kernel::heads_f16, &kernel::heads_scalar_f16],
+        };
+        Ok(Self { device: device.clone(), dtype, head_dim, kernels: Kernels::load(device, kernels, 0)? })
+    }
+
+    pub fn describe(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        Kernels::describe(&self.kernels, &self.device, f)
+    }
+
+    /// Rotates Q in place, if there is a rotation. K goes to the destination, or else stays in place.
+    pub fn run(
+        &self,
+        scope: &mut Scope<'_>,
+        rotation: Option<(Rotation<'_>, View<'_>)>,
+        k: View<'_>,
+        destination: Option<Destination<'_>>,
+    ) -> Result<()> {
+        scope.expect_device(&self.device)?;
+        let [tokens, ..] = k.expect("k", self.dtype, [ANY, ANY, self.head_dim])?;
+        expect_no_overlap(rotation.as_ref(), &k, destination.as_ref())?;
+        let arguments = Arguments {
+            tokens,
+            turn: rotation.map(|(rotation, q)| self.admit_rotation(scope, &rotation, &q, tokens)).transpose()?,
+            write: destination.as_ref().map(|destination| admit_destination(scope, destination, &k)).transpose()?,
+            k: if destination.is_some() { scope.read_rows("k", &k)? } else { scope.write_rows("k", &k)? },
+        };
+        match &self.kernels {
+            Some(kernels) => self.launch(scope, kernels, &arguments),
+            // SAFETY: the arguments are admitted on the CPU.
+            None => unsafe { cpu::run(&arguments) },
+        }
+    }
+
+    fn admit_rotation(
+        &self,
+        scope: &mut Scope<'_>,
+        rotation: &Rotation<'_>,
+        q: &View<'_>,
+        tokens: usize,
+    ) -> Result<Turn> {
+        let (spec, dtype, dim) = (rotation.rope.spec, self.dtype, self.head_dim);
+        if (spec.dtype, spec.head_dim) != (dtype, dim) {
+            let problem = format!("is for heads of {} {}, not of {dim} {dtype}", spec.head_dim, spec.dtype);
+            return Err(Error::argument("rotation", problem));
+        }
+        q.expect("q", dtype, [tokens, ANY, dim])?;
+        let mut turn = Turn {
+            q: scope.write_rows("q", q)?,
+            positions: scope.read_vector("positions", &rotation.positions, tokens)?,
+            frequencies: Global::NULL,
+            table: None,
+            norms: None,
+            rotary_dim: spec.rotary_dim,
+            interleaved: spec.layout == RopeLayout::Interleaved,
+        };
+        if let Some(table) = &rotation.table {
+            if expect_matrix("table", table, DType::F32, spec.rotary_dim)? == 0 {
+                return Err(Error::argument("table", "has no rows"));
+            }
+            turn.table = Some(scope.read_rows("table", table)?);
+        } else {
+            turn.frequencies = scope.read("rotation", &rotation.rope.frequencies.view())?;
+        }
+        if let Some(([q_weight, k_weight], epsilon)) = &rotation.norms {
+            expect_epsilon(*epsilon)?;
+            let q_weight = scope.read_weight("q_weight", q_weight, dtype, [dim])?;
+            turn.norms = Some(([q_weight, scope.read_weight("k_weight", k_weight, dtype, [dim])?], *epsilon));
+        }
+        Ok(turn)
+    }
+
+    fn launch(&self, scope: &mut Scope<'_>, kernels: &Kernels<kernel::Params>, arguments: &Arguments) -> Result<()> {
+        let Arguments { tokens, k, turn, write } = arguments;
+        let (turn, write) = (turn.as_ref(), write.as_ref());
+        let (table, norms) = (turn.and_then(|turn| turn.table), turn.and_then(|turn| turn.norms));
+        let (q_heads, rotary_dim) = turn.map_or((0, 0), |turn| (turn.q.inner, turn.rotary_dim));
+        let heads = q_heads + k.inner * if write.is_some() { 2 } else { 1 };
+        if tokens * heads == 0 {
+            return Ok(());
+        }
+        let vector = self.head_dim <= MAX_VECTOR_HEAD_DIM
+            && (self.head_dim | rotary_dim).is_multiple_of(16)
+            && k.aligned
+            && turn.is_none_or(|turn| turn.q.aligned)
+            && write.is_none_or(|write| write.aligned)
+            && norms.is_none_or(|([q, k], _)| q.aligned && k.aligned);
+        let (function, chunk) = kernels.pick(vector);
+        let units = self.head_dim / (2 * chunk);
+        let lanes = units.next_power_of_two().min(32);
+        let threads = launch_count("k", (tokens * heads).saturating_mul(lanes))?;
+        let [q_weight, k_weight] = norms.map_or([Global::NULL; 2], |(weights, _)| weights.map(|rows| rows.raw.base));
+        let [k_pool, v_pool] = write.map_or([kernel::Pool::NULL; 2], |write| write.pools);
+        let params = kernel::Params {
+            q: turn.map_or(pointwise::Rows::NULL, |turn| turn.q.raw),
+            k: k.raw,
+            v: write.map_or(pointwise::Rows::NULL, |write| write.v.raw),
+            k_pool,
+            v_pool,
+            slots: write.map_or(Global::NULL, |write| write.slots.cast()),
+            positions: turn.map_or(Global::NULL, |turn| turn.positions),
+            frequencies: turn.map_or(Global::NULL, |turn| turn.frequencies),
+            table: table.map_or(pointwise::Rows::NULL, |table| table.raw),
+            q_weight,
+            k_weight,
+            status: if table.is_some() || write.is_some() { scope.status()? } else { Status(Global::NULL) },
+            tokens: *tokens as u32,
+            heads: Divisor::new(heads as u32),
+            q_heads: q_heads as u32,
+            k_heads: k.inner as u32,
+            page_size: Divisor::new(write.map_or(1, |write| write.page_size as u32)),
+            pages: write.map_or(0, |write| write.pages.min(MAX_COUNT) as u32),
+            table_rows: table.map_or(0, |table| table.count.min(MAX_COUNT) as u32),
+            lanes_log2: lanes.ilog2(),
+            units: units as u32,
+            rotated_units: (rotary_dim / (2 * chunk)) as u32,
+            interleaved: turn.is_some_and(|turn| turn.interleaved) as u32,
+            inverse_width: 1.0 / self.head_dim as f32,
+            epsilon: norms.map_or(0.0, |(_, epsilon)| epsilon),
+            padding: 0,
+        };
+        // SAFETY: the kernel touches the admitted views, which are aligned as it needs. It checks each position
+        // against the table and each slot against the pool.
+        unsafe { scope.launch(function, [threads.div_ceil(kernel::THREADS), 1], &params) }
+    }
+}
+
+fn admit_destination(scope: &mut Scope<'_>, destination: &Destination<'_>, k: &View<'_>) -> Result<Write> {
+    let Destination { v, cache, slots } = destination;
+    v.expect_like("v", k)?;
+    let mut pool = |view: &View<'_>| {
+        let bytes = |dim: usize| (view.strides()[dim] * view.dtype().size()) as u64;
+        let page =
+            pointwise::Rows { base: scope.write("cache", view)?, outer_stride: bytes(1), inner_stride: bytes(2) };
+        Ok::<_, Error>(kernel::Pool { page, page_stride: bytes(0) })
+    };
+    Ok(Write {
+        pools: [pool(&cache.keys)?, pool(&cache.values)?],
+        v: scope.read_rows("v", v)?,
+        slots: scope.read_vector("slots", slots, k.shape()[0])?,
+        pages: cache.pages(),
+        page_size: cache.page_size(),
+        aligned: [v, &cache.keys, &cache.values].iter().all(|view| view.has_aligned_rows(16)),
+    })
+}
+
+fn expect_no_overlap(
+    rotation: Option<&(Rotation<'_>, View<'_>)>,
+    k: &View<'_>,
+    destination: Option<&Destination<'_>>,
+) -> Result<()> {
+    let none = View::from_slice::<u8>(&[]);
+    let (q, rotation) = (rotation.map_or(&none, |(_, q)| q), rotation.map(|(rotation, _)| rotation));
+    let [q_weight, k_weight] = rotation.and_then(|rotation| rotation.norms).map_or([none; 2], |norms| norms.0);
+    let positions = rotation.map_or(none, |rotation| rotation.positions);
+    let table = rotation.and_then(|rotation| rotation.table).unwrap_or(none);
+    let read = [("positions", &positions), ("table", &table), ("q_weight", &q_weight), ("k_weight", &k_weight)];
+    let Some(Destination { v, cache, .. }) = destination else { return expect_disjoint(&[("q", q), ("k", k)], &read) };
+    let written = [("q", q), ("cache.keys", &cache.keys), ("cache.values", &cache.values)];
+    expect_disjoint(&written, &[read[0], read[1], read[2], read[3], ("k", k), ("v", v)])
+}
