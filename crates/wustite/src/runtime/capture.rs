@@ -1,30 +1,42 @@
 //! Recording commands as a CUDA Graph, and replaying them.
 
 use std::fmt;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use wustite_simt::Global;
 
 use super::driver::Handle;
+use super::scope::Mode;
 use super::stream::Queue;
-use super::{Scope, Stream, lock};
+use super::{Scope, Stream};
+use crate::graph::{Folding, GraphRegistry, NodeCounts, RawGraph, Registered};
 use crate::tensor::storage::{Access, Storage};
 use crate::{Device, Error, Result};
 
-/// Commands recorded by [`Stream::capture`]. It keeps the tensors and workspaces that they use alive.
+/// Commands recorded by [`Stream::capture`] or a [`GraphRegistry`]. It keeps the tensors and workspaces that they use
+/// alive.
 ///
 /// Addresses are fixed. Their contents, metadata included, may change between replays.
 pub struct Graph(Arc<Recording>);
 
 struct Recording {
-    device: Device,
-    graph: Handle,
-    /// Locked around each launch, as the driver's graph objects are not thread-safe.
-    executable: Option<Mutex<Handle>>,
-    nodes: usize,
+    /// First, so that the driver's objects go before the memory that they name.
+    registered: Registered,
+    resources: Resources,
+}
+
+/// What a graph's commands use.
+#[derive(Default)]
+pub(crate) struct Resources {
     uses: Vec<(Arc<Storage>, Access)>,
     statuses: Vec<Global<u64>>,
     retained: Vec<Arc<dyn Send + Sync>>,
+}
+
+impl Resources {
+    pub fn holding(owner: Arc<dyn Send + Sync>) -> Self {
+        Self { retained: vec![owner], ..Self::default() }
+    }
 }
 
 /// Ends a capture that an error or a panic cut short.
@@ -32,9 +44,12 @@ struct Capturing<'a>(&'a Queue);
 
 impl Capturing<'_> {
     fn end(self) -> Result<Handle> {
-        let queue = std::mem::ManuallyDrop::new(self).0;
-        // SAFETY: the stream is alive and capturing.
-        queue.device.call(|driver| unsafe { driver.end_capture(queue.handle) })
+        let queue = self.0;
+        // SAFETY: the stream is alive and capturing. If the driver is not called, `Drop` ends the capture.
+        queue.device.call(move |driver| unsafe {
+            std::mem::forget(self);
+            driver.end_capture(queue.handle)
+        })
     }
 }
 
@@ -47,70 +62,87 @@ impl Drop for Capturing<'_> {
 }
 
 impl Stream {
-    /// Records the work in `body` without running it. The CPU device has no graphs.
+    /// Records the work in `body` without running it, in a graph with an executable of its own. To share executables,
+    /// capture through a [`GraphRegistry`]. The CPU device has no graphs.
+    ///
+    /// If `body` fails or panics, the capture ends and the stream can be used again.
     pub fn capture(&mut self, body: impl FnOnce(&mut Scope<'_>) -> Result<()>) -> Result<Graph> {
+        GraphRegistry::new(self.device(), Folding::Off).capture(self, "", body)
+    }
+
+    pub(crate) fn record(&mut self, body: impl FnOnce(&mut Scope<'_>) -> Result<()>) -> Result<(RawGraph, Resources)> {
         let (queue, device) = (&self.0, self.device());
-        let mut scope = Scope::begin(queue, true)?;
+        let mut scope = Scope::begin(queue, Mode::Captured(Vec::new()))?;
         // SAFETY: the stream is alive, and `Capturing` ends the capture on every path.
         device.call(|driver| unsafe { driver.begin_capture(queue.handle) })?;
         let capturing = Capturing(queue);
         body(&mut scope)?;
-        let mut recording = Recording {
-            device: device.clone(),
-            graph: capturing.end()?,
-            executable: None,
-            nodes: 0,
-            uses: scope.captured.replace(Vec::new()).unwrap_or_default(),
-            statuses: std::mem::take(&mut scope.statuses),
-            retained: std::mem::take(&mut scope.ticket().retained),
-        };
-        let uploads = scope.ticket().staging.take_if(|(_, taken)| *taken > 0);
-        recording.retained.extend(uploads.map(|(storage, _)| storage as _));
-        // SAFETY: the recording owns the graph.
-        unsafe {
-            recording.nodes = device.call(|driver| driver.node_count(recording.graph))?;
-            recording.executable = Some(Mutex::new(device.call(|driver| driver.instantiate(recording.graph))?));
+        // SAFETY: the graph is new, and nobody else has it.
+        let graph = unsafe { RawGraph::owned(device, capturing.end()?) };
+        let mut resources = Resources::holding(Arc::new(device.clone()));
+        resources.retained.append(&mut scope.ticket().surrender());
+        resources.statuses.append(&mut scope.statuses);
+        if let Mode::Captured(uses) = &mut scope.mode {
+            resources.uses.append(uses);
         }
-        Ok(Graph(Arc::new(recording)))
+        Ok((graph, resources))
     }
 }
 
 impl Graph {
-    /// The number of nodes, as the driver counts them.
+    pub(crate) fn new(registered: Registered, resources: Resources) -> Self {
+        Self(Arc::new(Recording { registered, resources }))
+    }
+
+    /// The device that it runs on.
+    pub fn device(&self) -> &Device {
+        self.0.registered.device()
+    }
+
+    /// Its nodes, as the driver lists them.
+    pub fn nodes(&self) -> NodeCounts {
+        self.0.registered.nodes()
+    }
+
+    /// The number of its nodes.
     pub fn node_count(&self) -> usize {
-        self.0.nodes
+        self.nodes().total()
     }
 }
 
 impl Scope<'_> {
-    /// Runs a graph's commands.
+    /// Runs a graph's commands. If it shares an executable that holds another graph, it switches that first.
     pub fn replay(&mut self, graph: &Graph) -> Result<()> {
-        let recording = &graph.0;
-        self.expect_device(&recording.device)?;
+        self.admit_graph(graph)?;
+        let Recording { registered, resources } = &*graph.0;
+        resources.uses.iter().try_for_each(|(storage, access)| self.lease("graph", storage, *access))?;
+        resources.statuses.iter().for_each(|&status| self.watch(status));
+        // SAFETY: the stream is alive, the graph is retained, and everything that its nodes use is leased.
+        unsafe { registered.launch(self.queue.handle) }
+    }
+
+    /// Does now the host's work that the next [`replay`](Self::replay) of `graph` would begin with: switching a
+    /// shared executable, and uploading it. Call it while earlier work is still running, which it does not disturb.
+    pub fn prepare(&mut self, graph: &Graph) -> Result<()> {
+        self.admit_graph(graph)?;
+        // SAFETY: the stream is alive.
+        unsafe { graph.0.registered.prepare(self.queue.handle) }
+    }
+
+    fn admit_graph(&mut self, graph: &Graph) -> Result<()> {
+        if graph.device().place() != self.device().place() {
+            return Err(Error::argument("graph", format!("is on {}, not on {}", graph.device(), self.device())));
+        }
         if self.is_capturing() {
             return Err(Error::Unsupported("replaying a graph inside a capture".to_owned()));
         }
-        recording.uses.iter().try_for_each(|(storage, access)| self.lease("graph", storage, *access))?;
-        recording.statuses.iter().for_each(|&status| self.watch(status));
-        self.retain(recording.clone());
-        let executable = lock(recording.executable.as_ref().expect("a graph has been instantiated"));
-        // SAFETY: the executable is retained, and everything that its nodes use is leased.
-        recording.device.call(|driver| unsafe { driver.launch_graph(self.queue.handle, *executable) })
-    }
-}
-
-impl Drop for Recording {
-    fn drop(&mut self) {
-        // SAFETY: both are ours, and a replay in flight would have retained them.
-        unsafe {
-            self.executable.iter().for_each(|executable| self.device.driver().destroy_executable(*lock(executable)));
-            self.device.driver().destroy_graph(self.graph);
-        }
+        self.retain(graph.0.clone());
+        Ok(())
     }
 }
 
 impl fmt::Debug for Graph {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Graph({} nodes on {})", self.0.nodes, self.0.device)
+        write!(f, "Graph({} nodes on {})", self.node_count(), self.device())
     }
 }

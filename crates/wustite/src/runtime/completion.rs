@@ -25,6 +25,22 @@ impl Event {
         self.device.call(|driver| unsafe { driver.record(queue.handle, self.handle) })
     }
 
+    pub fn has_happened(&self) -> Result<bool> {
+        // SAFETY: the event is alive.
+        self.device.call(|driver| unsafe { driver.has_happened(self.handle) })
+    }
+
+    pub fn wait(&self) -> Result<()> {
+        // SAFETY: the event is alive.
+        self.device.call(|driver| unsafe { driver.wait(self.handle) })
+    }
+
+    /// Holds back the queue's later work until this has happened.
+    pub fn hold(&self, queue: &Queue) -> Result<()> {
+        // SAFETY: both handles are alive.
+        queue.device.call(|driver| unsafe { driver.stream_wait(queue.handle, self.handle) })
+    }
+
     pub fn since(&self, start: &Self) -> Result<Duration> {
         // SAFETY: both handles are alive.
         self.device.call(|driver| unsafe { driver.elapsed(start.handle, self.handle) })
@@ -54,9 +70,22 @@ impl Ticket {
         if let Some(ticket) = lock(&queue.tickets).pop() {
             return Ok(ticket);
         }
+        if queue.settle_enqueued() {
+            return Self::take(queue);
+        }
         let event = Event::new(&queue.device, false)?;
         let report = Storage::zeroed(&queue.device, Memory::Pinned, size_of::<u64>())?;
         Ok(Self { event, report, leases: Vec::new(), retained: Vec::new(), staging: None })
+    }
+
+    /// Everything that must outlive the commands, for a graph that has recorded them.
+    pub fn surrender(&mut self) -> Vec<Arc<dyn Send + Sync>> {
+        let uploads = self.staging.take_if(|(_, taken)| *taken > 0);
+        self.retained.drain(..).chain(uploads.map(|(storage, _)| storage as _)).collect()
+    }
+
+    pub fn has_uploads(&self) -> bool {
+        self.staging.as_ref().is_some_and(|(_, taken)| *taken > 0)
     }
 
     /// Lets go of everything and returns the scope's status. `finished` is the result of waiting for its work.
@@ -93,10 +122,7 @@ pub struct Completion {
 impl Completion {
     /// Whether [`Completion::wait`] would return at once.
     pub fn is_ready(&self) -> bool {
-        // SAFETY: the event is alive.
-        let happened =
-            |ticket: &Ticket| self.queue.device.call(|driver| unsafe { driver.has_happened(ticket.event.handle) });
-        self.ticket.as_ref().is_none_or(|ticket| happened(ticket).unwrap_or(true))
+        self.ticket.as_ref().is_none_or(|ticket| ticket.event.has_happened().unwrap_or(true))
     }
 
     /// Waits for the work. Bad metadata that a kernel found comes back as [`Error::Rejected`].
@@ -106,8 +132,7 @@ impl Completion {
 
     fn settle(&mut self) -> Result<()> {
         let Some(ticket) = self.ticket.take() else { return Ok(()) };
-        // SAFETY: the event is alive.
-        let finished = self.queue.device.call(|driver| unsafe { driver.wait(ticket.event.handle) });
+        let finished = ticket.event.wait();
         ticket.settle(&self.queue, finished)
     }
 }

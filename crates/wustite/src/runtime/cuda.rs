@@ -11,8 +11,10 @@ use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUfunction_attr
 use wustite_simt::Entry;
 use wustite_simt::tma::{MapLayout, TensorMap};
 
+use self::late::LATE;
 use super::driver::{Driver, Handle, Launch, Memory, Rows};
 use super::{images, lock};
+use crate::graph::{Node, Refusal};
 use crate::{DeviceInfo, Error, KernelSet, Result};
 
 /// The portable set's PTX is older than this, but the runtime uses CUDA 12's entry points.
@@ -25,6 +27,27 @@ macro_rules! cuda {
     ($call:ident($($argument:expr),* $(,)?)) => {
         check(stringify!($call), sys::$call($($argument),*))
     };
+}
+
+mod late;
+mod nodes;
+
+/// What the driver has handed back from other libraries' graphs. It does so on a thread that may not call it, so the
+/// resources wait here for the next allocation or capture.
+static DETACHED: Mutex<Vec<Box<dyn Send + Sync>>> = Mutex::new(Vec::new());
+
+unsafe extern "C" fn detach(resources: *mut c_void) {
+    // SAFETY: `attach` leaked this box, and the driver hands it back once.
+    lock(&DETACHED).push(*unsafe { Box::from_raw(resources.cast()) });
+}
+
+fn drop_detached() {
+    let detached = std::mem::take(&mut *lock(&DETACHED));
+    drop(detached);
+}
+
+fn missing(call: &'static str) -> Error {
+    Error::Driver { call, cause: "the driver has no such function".to_owned() }
 }
 
 pub(crate) fn check(call: &'static str, status: CUresult) -> Result<()> {
@@ -48,8 +71,10 @@ pub(crate) fn check(call: &'static str, status: CUresult) -> Result<()> {
 
 /// Starts the driver, and returns its version.
 fn start() -> Result<u32> {
-    // SAFETY: only tries to load the driver's library.
-    if !unsafe { sys::is_culib_present() } {
+    // cudarc's own check is compiled out when another crate asks it to link the driver.
+    // SAFETY: the driver's library is meant to be loaded at run time.
+    let library = unsafe { libloading::Library::new(if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" }) };
+    if library.is_err() {
         return Err(Error::NoDevice("the NVIDIA driver (libcuda) is not installed".to_owned()));
     }
     let mut version = 0;
@@ -178,6 +203,19 @@ impl CudaDriver {
         call()
     }
 
+    /// Runs `call` with the calls allowed that another library's capture would forbid, and fail on.
+    fn relaxed<T>(&self, call: impl FnOnce() -> Result<T>) -> Result<T> {
+        let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: only swaps a setting of this thread's with a local.
+        let mut exchange = || unsafe { cuda!(cuThreadExchangeStreamCaptureMode(&mut mode)) };
+        self.bound(|| {
+            exchange()?;
+            let result = call();
+            let _ = exchange();
+            result
+        })
+    }
+
     fn service(&self) -> sys::CUstream {
         self.service.map_or(null_mut(), Handle::raw)
     }
@@ -199,7 +237,7 @@ impl Drop for CudaDriver {
     fn drop(&mut self) {
         // SAFETY: everything that could use these holds a `Device`, and the last one has gone.
         unsafe {
-            let _ = self.bound(|| lock(&self.modules).values().try_for_each(|m| cuda!(cuModuleUnload(m.raw()))));
+            let _ = self.relaxed(|| lock(&self.modules).values().try_for_each(|m| cuda!(cuModuleUnload(m.raw()))));
             self.service.inspect(|&stream| self.destroy_stream(stream));
             let _ = sys::cuDevicePrimaryCtxRelease_v2(self.device);
         }
@@ -214,8 +252,17 @@ macro_rules! bound {
     };
 }
 
+/// Like `bound`, for calls that allocate, free or wait.
+macro_rules! relaxed {
+    ($driver:ident, $($call:tt)*) => {
+        // SAFETY: as in `bound`.
+        $driver.relaxed(|| unsafe { cuda!($($call)*) })
+    };
+}
+
 impl Driver for CudaDriver {
     fn allocate_zeroed(&self, memory: Memory, bytes: usize) -> Result<u64> {
+        drop_detached();
         let full = |name| {
             move |error| match error {
                 Error::Driver { cause, .. } if cause.ends_with("OUT_OF_MEMORY") => {
@@ -226,24 +273,24 @@ impl Driver for CudaDriver {
         };
         if memory == Memory::Pinned {
             let flags = sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_DEVICEMAP;
-            let allocate = |start| bound!(self, cuMemHostAlloc(start, bytes, flags));
+            let allocate = |start| relaxed!(self, cuMemHostAlloc(start, bytes, flags));
             let start = Handle::created(allocate).map_err(full("pinned host"))?;
             // SAFETY: the allocation is new and this long.
             unsafe { start.raw::<u8>().write_bytes(0, bytes) };
             return Ok(start.0 as u64);
         }
         let mut address = 0;
-        bound!(self, cuMemAlloc_v2(&mut address, bytes)).map_err(full("GPU"))?;
+        relaxed!(self, cuMemAlloc_v2(&mut address, bytes)).map_err(full("GPU"))?;
         let zeroed = bound!(self, cuMemsetD8Async(address, 0, bytes, self.service()))
-            .and_then(|()| bound!(self, cuStreamSynchronize(self.service())));
+            .and_then(|()| relaxed!(self, cuStreamSynchronize(self.service())));
         // SAFETY: nobody else has seen the address.
         zeroed.map(|()| address).inspect_err(|_| unsafe { self.free(memory, address) })
     }
 
     unsafe fn free(&self, memory: Memory, address: u64) {
         let _ = match memory {
-            Memory::Device => bound!(self, cuMemFree_v2(address)),
-            Memory::Pinned => bound!(self, cuMemFreeHost(Handle(address as usize).raw())),
+            Memory::Device => relaxed!(self, cuMemFree_v2(address)),
+            Memory::Pinned => relaxed!(self, cuMemFreeHost(Handle(address as usize).raw())),
         };
     }
 
@@ -258,8 +305,8 @@ impl Driver for CudaDriver {
             unsafe { super::host::copy_bytes(to, from, bytes) };
             return Ok(());
         }
-        bound!(self, cuMemcpyAsync(to, from, bytes, self.service()))?;
-        bound!(self, cuStreamSynchronize(self.service()))
+        relaxed!(self, cuMemcpyAsync(to, from, bytes, self.service()))?;
+        relaxed!(self, cuStreamSynchronize(self.service()))
     }
 
     fn create_stream(&self) -> Result<Handle> {
@@ -319,14 +366,18 @@ impl Driver for CudaDriver {
 
     unsafe fn has_happened(&self, event: Handle) -> Result<bool> {
         // SAFETY: the caller vouches for the event.
-        self.bound(|| match unsafe { sys::cuEventQuery(event.raw()) } {
+        self.relaxed(|| match unsafe { sys::cuEventQuery(event.raw()) } {
             CUresult::CUDA_ERROR_NOT_READY => Ok(false),
             status => check("cuEventQuery", status).map(|()| true),
         })
     }
 
     unsafe fn wait(&self, event: Handle) -> Result<()> {
-        bound!(self, cuEventSynchronize(event.raw()))
+        relaxed!(self, cuEventSynchronize(event.raw()))
+    }
+
+    unsafe fn stream_wait(&self, stream: Handle, event: Handle) -> Result<()> {
+        bound!(self, cuStreamWaitEvent(stream.raw(), event.raw(), 0))
     }
 
     unsafe fn elapsed(&self, start: Handle, end: Handle) -> Result<Duration> {
@@ -339,7 +390,7 @@ impl Driver for CudaDriver {
 
     fn load(&self, entry: &'static Entry) -> Result<Handle> {
         use CUfunction_attribute::*;
-        let module = self.bound(|| self.module(entry.family()))?;
+        let module = self.relaxed(|| self.module(entry.family()))?;
         let name = CString::new(entry.name).unwrap_or_default();
         let function = Handle::created(|found| bound!(self, cuModuleGetFunction(found, module.raw(), name.as_ptr())))?;
         let set = |attribute, value: u32| bound!(self, cuFuncSetAttribute(function.raw(), attribute, value as i32));
@@ -404,9 +455,34 @@ impl Driver for CudaDriver {
         Handle::created(|graph| bound!(self, cuStreamEndCapture(stream.raw(), graph)))
     }
 
-    unsafe fn node_count(&self, graph: Handle) -> Result<usize> {
-        let mut count = 0;
-        bound!(self, cuGraphGetNodes(graph.raw(), null_mut(), &mut count)).map(|()| count)
+    unsafe fn capturing(&self, stream: Handle) -> Result<Option<Handle>> {
+        const CALL: &str = "cuStreamGetCaptureInfo";
+        const ACTIVE: u32 = 1;
+        let (info, mut status, mut graph) = (LATE.capture_info.ok_or_else(|| missing(CALL))?, 0, null_mut());
+        self.bound(|| {
+            // SAFETY: the caller vouches for the stream, and the outputs are locals or left out.
+            check(CALL, unsafe { info(stream.raw(), &mut status, null_mut(), &mut graph, null_mut(), null_mut()) })
+        })?;
+        Ok((status == ACTIVE).then(|| Handle(graph.expose_provenance())))
+    }
+
+    unsafe fn attach(&self, graph: Handle, resources: Box<dyn Send + Sync>) -> Result<()> {
+        drop_detached();
+        let resources = Box::into_raw(Box::new(resources)).cast();
+        let flags = sys::CUuserObject_flags::CU_USER_OBJECT_NO_DESTRUCTOR_SYNC as u32;
+        let object =
+            Handle::created(|object| bound!(self, cuUserObjectCreate(object, resources, Some(detach), 1, flags)))?;
+        let flags = sys::CUuserObjectRetain_flags::CU_GRAPH_USER_OBJECT_MOVE as u32;
+        bound!(self, cuGraphRetainUserObject(graph.raw(), object.raw(), 1, flags))
+    }
+
+    unsafe fn nodes(&self, graph: Handle, describe: bool) -> Result<Vec<Node>> {
+        // SAFETY: the caller vouches for the graph.
+        self.bound(|| unsafe { nodes::read(graph.raw(), describe) })
+    }
+
+    unsafe fn clone_graph(&self, graph: Handle) -> Result<Handle> {
+        Handle::created(|clone| bound!(self, cuGraphClone(clone, graph.raw())))
     }
 
     unsafe fn destroy_graph(&self, graph: Handle) {
@@ -415,6 +491,32 @@ impl Driver for CudaDriver {
 
     unsafe fn instantiate(&self, graph: Handle) -> Result<Handle> {
         Handle::created(|executable| bound!(self, cuGraphInstantiateWithFlags(executable, graph.raw(), 0)))
+    }
+
+    unsafe fn update(&self, executable: Handle, graph: Handle) -> Result<Option<Refusal>> {
+        // `CUgraphExecUpdateResultInfo`, whose first 32 bits are the reason.
+        let mut info = [0u64; 3];
+        self.bound(|| {
+            // SAFETY: the caller vouches for the handles, and `info` has the size and alignment of the driver's struct.
+            match unsafe { sys::cuGraphExecUpdate_v2(executable.raw(), graph.raw(), info.as_mut_ptr().cast()) } {
+                CUresult::CUDA_ERROR_GRAPH_EXEC_UPDATE_FAILURE => Ok(Some(match info[0] as u32 {
+                    2 => Refusal::Topology,
+                    3 => Refusal::NodeType,
+                    4 | 7 => Refusal::Function,
+                    5 => Refusal::Parameters,
+                    6 => Refusal::Unsupported,
+                    8 => Refusal::Attributes,
+                    _ => Refusal::Unknown,
+                })),
+                // Drivers also turn down some changes as bad calls. Instantiating the graph shows whether it is sound.
+                CUresult::CUDA_ERROR_INVALID_VALUE | CUresult::CUDA_ERROR_NOT_SUPPORTED => Ok(Some(Refusal::Unknown)),
+                status => check("cuGraphExecUpdate", status).map(|()| None),
+            }
+        })
+    }
+
+    unsafe fn upload(&self, stream: Handle, executable: Handle) -> Result<()> {
+        bound!(self, cuGraphUpload(executable.raw(), stream.raw()))
     }
 
     unsafe fn launch_graph(&self, stream: Handle, executable: Handle) -> Result<()> {

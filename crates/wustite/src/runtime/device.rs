@@ -91,6 +91,9 @@ struct Inner {
     info: DeviceInfo,
     dependent_launch: bool,
     lost: OnceLock<Error>,
+    /// How many more driver calls succeed, and the error of those that follow.
+    #[cfg(feature = "emulator")]
+    failure: std::sync::Mutex<Option<(usize, Error)>>,
 }
 
 /// A loaded kernel that takes `P`. Plans load theirs, so that a run never has to.
@@ -118,7 +121,15 @@ impl<P> fmt::Debug for Function<P> {
 impl Device {
     fn new(driver: impl Driver + 'static, place: Place, info: DeviceInfo, dependent_launch: bool) -> Self {
         let dependent_launch = dependent_launch && info.kernel_set == Some(KernelSet::Hopper);
-        Self(Arc::new(Inner { driver: Box::new(driver), place, info, dependent_launch, lost: OnceLock::new() }))
+        Self(Arc::new(Inner {
+            driver: Box::new(driver),
+            place,
+            info,
+            dependent_launch,
+            lost: OnceLock::new(),
+            #[cfg(feature = "emulator")]
+            failure: Default::default(),
+        }))
     }
 
     /// The CPU. Its operators run on Rayon's threads, and have finished when they return.
@@ -167,6 +178,15 @@ impl Device {
         Self::new(HostDriver::emulator(), Place::Emulator, info, true)
     }
 
+    /// Makes every driver call after the next `calls` fail, for good if `fatal`. For this project's tests.
+    #[cfg(feature = "emulator")]
+    #[doc(hidden)]
+    pub fn fail_after(&self, calls: usize, fatal: bool) {
+        let cause = "an injected failure".to_owned();
+        let error = if fatal { Error::DeviceLost(cause) } else { Error::Driver { call: "the driver", cause } };
+        *super::lock(&self.0.failure) = Some((calls, error));
+    }
+
     /// Whether this is the CPU.
     pub fn is_cpu(&self) -> bool {
         self.0.place == Place::Cpu
@@ -204,10 +224,21 @@ impl Device {
         if let Some(error) = self.0.lost.get() {
             return Err(error.clone());
         }
+        #[cfg(feature = "emulator")]
+        let call = |driver| self.injected_failure().map_or_else(|| call(driver), Err);
         call(self.driver()).map_err(|error| match error {
             Error::DeviceLost(_) => self.0.lost.get_or_init(|| error).clone(),
             other => other,
         })
+    }
+
+    #[cfg(feature = "emulator")]
+    fn injected_failure(&self) -> Option<Error> {
+        let mut failure = (self.place() == Place::Emulator).then(|| super::lock(&self.0.failure))?;
+        let (calls, error) = failure.as_mut()?;
+        let fails = *calls == 0;
+        *calls = calls.saturating_sub(1);
+        fails.then(|| error.clone())
     }
 
     /// Loads a kernel, to be launched with this much shared memory.

@@ -6,6 +6,7 @@ use wustite_simt::Entry;
 use wustite_simt::tma::{MapLayout, TensorMap};
 
 use crate::Result;
+use crate::graph::{Node, Refusal};
 
 /// A driver's name for a stream, event, function, graph or executable.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -62,6 +63,8 @@ pub(crate) trait Driver: Send + Sync {
     unsafe fn record(&self, stream: Handle, event: Handle) -> Result<()>;
     unsafe fn has_happened(&self, event: Handle) -> Result<bool>;
     unsafe fn wait(&self, event: Handle) -> Result<()>;
+    /// Holds back the stream's later work until the event has happened. The host does not wait.
+    unsafe fn stream_wait(&self, stream: Handle, event: Handle) -> Result<()>;
     unsafe fn elapsed(&self, start: Handle, end: Handle) -> Result<Duration>;
 
     fn load(&self, entry: &'static Entry) -> Result<Handle>;
@@ -70,9 +73,17 @@ pub(crate) trait Driver: Send + Sync {
 
     unsafe fn begin_capture(&self, stream: Handle) -> Result<()>;
     unsafe fn end_capture(&self, stream: Handle) -> Result<Handle>;
-    unsafe fn node_count(&self, graph: Handle) -> Result<usize>;
+    /// The graph that `stream` is capturing into, whoever began the capture.
+    unsafe fn capturing(&self, stream: Handle) -> Result<Option<Handle>>;
+    /// Keeps `resources` until that graph, its copies and its executables are gone. On failure they are leaked.
+    unsafe fn attach(&self, graph: Handle, resources: Box<dyn Send + Sync>) -> Result<()>;
+    /// With `describe` off, the nodes are only to be counted.
+    unsafe fn nodes(&self, graph: Handle, describe: bool) -> Result<Vec<Node>>;
+    unsafe fn clone_graph(&self, graph: Handle) -> Result<Handle>;
     unsafe fn destroy_graph(&self, graph: Handle);
     unsafe fn instantiate(&self, graph: Handle) -> Result<Handle>;
+    unsafe fn update(&self, executable: Handle, graph: Handle) -> Result<Option<Refusal>>;
+    unsafe fn upload(&self, stream: Handle, executable: Handle) -> Result<()>;
     unsafe fn launch_graph(&self, stream: Handle, executable: Handle) -> Result<()>;
     unsafe fn destroy_executable(&self, executable: Handle);
 }

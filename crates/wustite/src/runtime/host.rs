@@ -12,12 +12,24 @@ use wustite_simt::tma::{MapLayout, TensorMap};
 
 use super::driver::{Driver, Handle, Launch, Memory, Rows};
 use super::lock;
+use crate::graph::{Node, NodeKind, Refusal};
 use crate::tensor::storage::unique_id;
 use crate::{Error, Result};
 
 const ALIGNMENT: usize = 256;
 
-type Command = Arc<dyn Fn() -> Result<()> + Send + Sync>;
+#[derive(Clone)]
+struct Command {
+    node: Node,
+    run: Arc<dyn Fn() -> Result<()> + Send + Sync>,
+}
+
+/// A capture in progress, a graph or an executable.
+#[derive(Clone, Default)]
+struct Recording {
+    commands: Vec<Command>,
+    attached: Vec<Arc<dyn Send + Sync>>,
+}
 
 struct Allocation {
     start: usize,
@@ -31,7 +43,7 @@ pub(super) struct HostDriver {
     allocations: Mutex<HashMap<u64, Allocation>>,
     events: Mutex<HashMap<Handle, Instant>>,
     /// By stream while it captures, and by graph or executable afterwards.
-    recordings: Mutex<HashMap<Handle, Vec<Command>>>,
+    recordings: Mutex<HashMap<Handle, Recording>>,
 }
 
 /// # Safety
@@ -41,8 +53,25 @@ pub(super) unsafe fn copy_bytes(to: u64, from: u64, bytes: usize) {
     unsafe { with_exposed_provenance::<u8>(from as usize).copy_to(with_exposed_provenance_mut(to as usize), bytes) };
 }
 
+/// The bytes as a driver would see them, with whatever happens to lie in the padding.
+#[cfg(feature = "emulator")]
+fn frozen(bytes: &[std::mem::MaybeUninit<u8>]) -> Vec<u8> {
+    let mut copy = bytes.to_vec();
+    // SAFETY: the compiler must assume that the assembly wrote every byte, so all are initialised.
+    unsafe {
+        std::arch::asm!("/* {0} */", in(reg) copy.as_mut_ptr(), options(nostack, preserves_flags));
+        copy.assume_init_ref().to_vec()
+    }
+}
+
 fn new_handle() -> Handle {
     Handle(unique_id() as usize)
+}
+
+/// A node from its fixed parameters, its extents and its arguments.
+fn node(kind: NodeKind, [fixed, extents, arguments]: [&[u64]; 3]) -> Node {
+    let [fixed, extents, arguments] = [fixed, extents, arguments].map(|words| bytemuck::cast_slice(words).to_vec());
+    Node { described: true, fixed, extents, arguments, ..Node::new(kind) }
 }
 
 impl HostDriver {
@@ -51,21 +80,28 @@ impl HostDriver {
         Self { emulates: true, ..Self::default() }
     }
 
-    fn issue(&self, stream: Handle, command: impl Fn() -> Result<()> + Send + Sync + 'static) -> Result<()> {
+    fn issue(
+        &self,
+        stream: Handle,
+        describe: impl FnOnce() -> Node,
+        run: impl Fn() -> Result<()> + Send + Sync + 'static,
+    ) -> Result<()> {
         if let Some(recording) = lock(&self.recordings).get_mut(&stream) {
-            recording.push(Arc::new(command));
+            let previous = recording.commands.len().checked_sub(1);
+            let node = Node { dependencies: previous.map(|index| (index, [0; 8])).into_iter().collect(), ..describe() };
+            recording.commands.push(Command { node, run: Arc::new(run) });
             return Ok(());
         }
-        command()
+        run()
     }
 
-    fn commands(&self, recording: Handle) -> Vec<Command> {
+    fn recording(&self, recording: Handle) -> Recording {
         lock(&self.recordings).get(&recording).cloned().unwrap_or_default()
     }
 
-    fn keep(&self, commands: Vec<Command>) -> Result<Handle> {
+    fn keep(&self, recording: Recording) -> Result<Handle> {
         let handle = new_handle();
-        lock(&self.recordings).insert(handle, commands);
+        lock(&self.recordings).insert(handle, recording);
         Ok(handle)
     }
 }
@@ -117,22 +153,32 @@ impl Driver for HostDriver {
     }
 
     unsafe fn copy(&self, stream: Handle, rows: Rows) -> Result<()> {
-        self.issue(stream, move || {
-            for row in 0..rows.count {
-                let (to, from) = (rows.to + (row * rows.to_pitch) as u64, rows.from + (row * rows.from_pitch) as u64);
-                // SAFETY: the caller vouches for the rows whenever the command runs.
-                unsafe { copy_bytes(to, from, rows.bytes) };
-            }
-            Ok(())
-        })
+        let extents = [rows.bytes, rows.count, rows.to_pitch, rows.from_pitch].map(|size| size as u64);
+        self.issue(
+            stream,
+            || node(NodeKind::Copy, [&[], &extents, &[rows.to, rows.from]]),
+            move || {
+                for row in 0..rows.count {
+                    let (to, from) =
+                        (rows.to + (row * rows.to_pitch) as u64, rows.from + (row * rows.from_pitch) as u64);
+                    // SAFETY: the caller vouches for the rows whenever the command runs.
+                    unsafe { copy_bytes(to, from, rows.bytes) };
+                }
+                Ok(())
+            },
+        )
     }
 
     unsafe fn fill(&self, stream: Handle, address: u64, byte: u8, bytes: usize) -> Result<()> {
-        self.issue(stream, move || {
-            // SAFETY: the caller vouches for the range whenever the command runs.
-            unsafe { with_exposed_provenance_mut::<u8>(address as usize).write_bytes(byte, bytes) };
-            Ok(())
-        })
+        self.issue(
+            stream,
+            || node(NodeKind::Fill, [&[], &[bytes as u64], &[address, byte.into()]]),
+            move || {
+                // SAFETY: the caller vouches for the range whenever the command runs.
+                unsafe { with_exposed_provenance_mut::<u8>(address as usize).write_bytes(byte, bytes) };
+                Ok(())
+            },
+        )
     }
 
     fn create_event(&self, _: bool) -> Result<Handle> {
@@ -153,6 +199,10 @@ impl Driver for HostDriver {
     }
 
     unsafe fn wait(&self, _: Handle) -> Result<()> {
+        Ok(())
+    }
+
+    unsafe fn stream_wait(&self, _: Handle, _: Handle) -> Result<()> {
         Ok(())
     }
 
@@ -179,7 +229,11 @@ impl Driver for HostDriver {
         let mut aligned = vec![std::mem::MaybeUninit::<u128>::uninit(); params.len().div_ceil(16)];
         // SAFETY: `aligned` is at least as long.
         unsafe { params.as_ptr().copy_to(aligned.as_mut_ptr().cast(), params.len()) };
-        self.issue(stream, move || {
+        let describe = || {
+            let fixed = [launch.function.0 as u64, shared_bytes.into()];
+            Node { arguments: frozen(params), ..node(NodeKind::Kernel, [&fixed, &grid.map(u64::from), &[]]) }
+        };
+        self.issue(stream, describe, move || {
             // SAFETY: these are the kernel's parameters, and the caller vouches for the memory that they name.
             unsafe { emulator::launch(entry, grid, shared_bytes, aligned.as_ptr().cast()) }
                 .map_err(|fault| Error::DeviceLost(fault.0))
@@ -195,32 +249,56 @@ impl Driver for HostDriver {
         if !self.emulates {
             return Err(Error::Unsupported("the CPU device has no graphs".to_owned()));
         }
-        lock(&self.recordings).insert(stream, Vec::new());
+        lock(&self.recordings).insert(stream, Recording::default());
         Ok(())
     }
 
     unsafe fn end_capture(&self, stream: Handle) -> Result<Handle> {
-        let commands = lock(&self.recordings).remove(&stream);
-        self.keep(commands.unwrap_or_default())
+        let recording = lock(&self.recordings).remove(&stream);
+        self.keep(recording.unwrap_or_default())
     }
 
-    unsafe fn node_count(&self, graph: Handle) -> Result<usize> {
-        Ok(self.commands(graph).len())
+    unsafe fn capturing(&self, stream: Handle) -> Result<Option<Handle>> {
+        Ok(lock(&self.recordings).contains_key(&stream).then_some(stream))
+    }
+
+    unsafe fn attach(&self, graph: Handle, resources: Box<dyn Send + Sync>) -> Result<()> {
+        lock(&self.recordings).entry(graph).or_default().attached.push(resources.into());
+        Ok(())
+    }
+
+    unsafe fn nodes(&self, graph: Handle, _: bool) -> Result<Vec<Node>> {
+        Ok(self.recording(graph).commands.into_iter().map(|command| command.node).collect())
+    }
+
+    unsafe fn clone_graph(&self, graph: Handle) -> Result<Handle> {
+        self.keep(self.recording(graph))
     }
 
     unsafe fn destroy_graph(&self, graph: Handle) {
-        lock(&self.recordings).remove(&graph);
+        // Dropped outside the lock, as what is attached may hold graphs of its own.
+        let _recording = lock(&self.recordings).remove(&graph);
     }
 
     unsafe fn instantiate(&self, graph: Handle) -> Result<Handle> {
-        self.keep(self.commands(graph))
+        self.keep(self.recording(graph))
+    }
+
+    unsafe fn update(&self, executable: Handle, graph: Handle) -> Result<Option<Refusal>> {
+        let recording = self.recording(graph);
+        let _replaced = lock(&self.recordings).insert(executable, recording);
+        Ok(None)
+    }
+
+    unsafe fn upload(&self, _: Handle, _: Handle) -> Result<()> {
+        Ok(())
     }
 
     unsafe fn launch_graph(&self, _: Handle, executable: Handle) -> Result<()> {
-        self.commands(executable).iter().try_for_each(|command| command())
+        self.recording(executable).commands.iter().try_for_each(|command| (command.run)())
     }
 
     unsafe fn destroy_executable(&self, executable: Handle) {
-        lock(&self.recordings).remove(&executable);
+        let _recording = lock(&self.recordings).remove(&executable);
     }
 }

@@ -6,6 +6,9 @@ mod copy;
 mod cuda;
 mod device;
 mod driver;
+mod enqueue;
+#[cfg(doctest)]
+mod guarantees;
 mod host;
 mod images;
 mod scope;
@@ -14,10 +17,11 @@ mod stream;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use self::capture::Graph;
+pub(crate) use self::capture::Resources;
 pub use self::completion::Completion;
 pub(crate) use self::device::Function;
 pub use self::device::{Device, DeviceInfo, DeviceOptions, KernelSet};
-pub(crate) use self::driver::Memory;
+pub(crate) use self::driver::{Handle, Memory};
 pub use self::scope::Scope;
 pub use self::stream::Stream;
 

@@ -23,17 +23,26 @@ pub struct Scope<'s> {
     pub(super) queue: &'s Arc<Queue>,
     id: u64,
     /// Present until the scope ends.
-    ticket: Option<Ticket>,
-    /// In a capture: what each replay must lease.
-    pub(super) captured: Option<Vec<(Arc<Storage>, Access)>>,
+    pub(super) ticket: Option<Ticket>,
+    pub(super) mode: Mode,
     /// The status words that its kernels may write.
     pub(super) statuses: Vec<Global<u64>>,
 }
 
+/// What becomes of a scope's commands.
+pub(super) enum Mode {
+    /// They run, and a completion holds their leases.
+    Submitted,
+    /// They are recorded, with what each replay must lease.
+    Captured(Vec<(Arc<Storage>, Access)>),
+    /// They go to the stream with no completion and no leases.
+    Enqueued,
+}
+
 impl<'s> Scope<'s> {
-    pub(super) fn begin(queue: &'s Arc<Queue>, capture: bool) -> Result<Self> {
+    pub(super) fn begin(queue: &'s Arc<Queue>, mode: Mode) -> Result<Self> {
         let ticket = Some(Ticket::take(queue)?);
-        Ok(Self { queue, id: unique_id(), ticket, captured: capture.then(Vec::new), statuses: Vec::new() })
+        Ok(Self { queue, id: unique_id(), ticket, mode, statuses: Vec::new() })
     }
 
     /// The device that it runs on.
@@ -43,7 +52,7 @@ impl<'s> Scope<'s> {
 
     /// Whether commands are being recorded for a graph, not run.
     pub(crate) fn is_capturing(&self) -> bool {
-        self.captured.is_some()
+        matches!(self.mode, Mode::Captured(_))
     }
 
     /// The `CUstream`, for a vendor library.
@@ -97,11 +106,13 @@ impl<'s> Scope<'s> {
         if storage.is_held_by(self.id, access) {
             return Ok(());
         }
-        if let Some(captured) = &mut self.captured {
-            captured.push((storage.clone(), access));
-        } else {
-            let lease = Lease::take(argument, storage, self.queue.holder, access)?;
-            self.ticket().leases.push(lease);
+        match &mut self.mode {
+            Mode::Submitted => {
+                let lease = Lease::take(argument, storage, self.queue.holder, access)?;
+                self.ticket().leases.push(lease);
+            }
+            Mode::Captured(uses) => uses.push((storage.clone(), access)),
+            Mode::Enqueued => self.retain(storage.clone()),
         }
         storage.note_held_by(self.id, access);
         Ok(())
@@ -154,11 +165,21 @@ impl<'s> Scope<'s> {
         self.device().call(|driver| unsafe { driver.launch(self.queue.handle, &launch) })
     }
 
-    /// Moves each status into this scope's own report, so that the next scope starts clean.
-    fn publish(&mut self) -> Result<()> {
-        let (queue, report) = (self.queue, Global::at(self.ticket().report.address));
+    /// Moves each status into a report that the host can read, so that the next scope starts clean.
+    pub(super) fn publish(&mut self) -> Result<()> {
+        if self.statuses.is_empty() {
+            return Ok(());
+        }
+        let queue = self.queue;
+        let report = Global::at(match self.mode {
+            Mode::Enqueued => {
+                self.retain(queue.report.clone());
+                queue.report.address
+            }
+            _ => self.ticket().report.address,
+        });
         while let Some((word, publish)) = self.statuses.pop().zip(queue.publish.as_ref()) {
-            // SAFETY: the kernel touches the leased status word and the ticket's report.
+            // SAFETY: the kernel touches the leased status word and a report that the ticket holds.
             unsafe { self.launch(publish, [1, 1], &PublishParams { status: Status(word), report })? };
         }
         Ok(())
@@ -178,12 +199,14 @@ impl Drop for Scope<'_> {
         if self.ticket.is_none() {
             return;
         }
-        let finished = if self.is_capturing() {
-            Ok(())
-        } else {
-            let _ = self.publish();
-            // SAFETY: the stream is alive.
-            self.device().call(|driver| unsafe { driver.synchronize(self.queue.handle) })
+        let finished = match self.mode {
+            Mode::Submitted => {
+                let _ = self.publish();
+                // SAFETY: the stream is alive.
+                self.device().call(|driver| unsafe { driver.synchronize(self.queue.handle) })
+            }
+            Mode::Captured(_) => Ok(()),
+            Mode::Enqueued => self.hand_over(),
         };
         if let Some(ticket) = self.ticket.take() {
             let _ = ticket.settle(self.queue, finished);

@@ -1,5 +1,6 @@
 //! Queues of work.
 
+use std::collections::VecDeque;
 use std::fmt;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -8,7 +9,8 @@ use wustite_kernels::runtime::{PublishParams, publish_status};
 
 use super::completion::{Event, Ticket};
 use super::driver::{Handle, Memory};
-use super::{Completion, Function, Scope};
+use super::scope::Mode;
+use super::{Completion, Function, Scope, lock};
 use crate::tensor::storage::{Holder, Storage};
 use crate::{Device, Error, Result};
 
@@ -26,6 +28,10 @@ pub(super) struct Queue {
     pub publish: Option<Function<PublishParams>>,
     /// Those of settled scopes, to use again.
     pub tickets: Mutex<Vec<Ticket>>,
+    /// Those of enqueued scopes whose uploads may still be in flight, oldest first.
+    pub enqueued: Mutex<VecDeque<Ticket>>,
+    /// Pinned: where the status of enqueued scopes arrives.
+    pub report: Arc<Storage>,
 }
 
 impl Stream {
@@ -49,10 +55,12 @@ impl Stream {
 
     fn with_handle(device: &Device, foreign: Option<Handle>) -> Result<Self> {
         let status = Storage::zeroed(device, Memory::Device, size_of::<u64>())?;
+        let report = Storage::zeroed(device, Memory::Pinned, size_of::<u64>())?;
         let publish = if device.is_cpu() { None } else { Some(device.function(&publish_status, 0)?) };
         let handle = foreign.map_or_else(|| device.call(|driver| driver.create_stream()), Ok)?;
         let (device, owns_handle, holder) = (device.clone(), foreign.is_none(), Holder::unique());
-        Ok(Self(Arc::new(Queue { device, handle, owns_handle, holder, status, publish, tickets: Mutex::default() })))
+        let (tickets, enqueued) = Default::default();
+        Ok(Self(Arc::new(Queue { device, handle, owns_handle, holder, status, publish, tickets, enqueued, report })))
     }
 
     /// The device that it runs on.
@@ -76,9 +84,24 @@ impl Stream {
 
     /// Issues the work in `body`, and returns without waiting. The completion keeps what the work uses alive.
     pub fn submit(&mut self, body: impl FnOnce(&mut Scope<'_>) -> Result<()>) -> Result<Completion> {
-        let mut scope = Scope::begin(&self.0, false)?;
+        let mut scope = Scope::begin(&self.0, Mode::Submitted)?;
         body(&mut scope)?;
         scope.finish()
+    }
+
+    /// Holds back this stream's later work until all that `other` has been given so far is done. The host does not
+    /// wait.
+    ///
+    /// It orders the use of memory that came in through [`View::from_raw`](crate::View::from_raw). A tensor stays
+    /// with its stream until the completion settles, whatever the order.
+    pub fn wait_for(&mut self, other: &Stream) -> Result<()> {
+        if other.device().place() != self.device().place() {
+            return Err(Error::argument("other", format!("is on {}, not on {}", other.device(), self.device())));
+        }
+        // The driver waits for the record made here, whatever the event is used for next.
+        let ticket = Ticket::take(&self.0)?;
+        let ordered = ticket.event.record(&other.0).and_then(|()| ticket.event.hold(&self.0));
+        ticket.settle(&self.0, Ok(())).and(ordered)
     }
 
     /// Runs `body` like [`Stream::scope`], and returns the device's time from its first command to its last.
@@ -95,6 +118,11 @@ impl Stream {
 
 impl Drop for Queue {
     fn drop(&mut self) {
+        let enqueued = std::mem::take(&mut *lock(&self.enqueued));
+        for ticket in enqueued {
+            let finished = ticket.event.wait();
+            let _ = ticket.settle(self, finished);
+        }
         if self.owns_handle {
             // SAFETY: the stream is ours, and no scope or completion is left to use it.
             unsafe { self.device.driver().destroy_stream(self.handle) };
