@@ -14,6 +14,9 @@ pub mod common;
 #[cfg(wustite_family = "canary")]
 mod canary;
 
+#[cfg(any(not(target_arch = "nvptx64"), wustite_family = "gemm"))]
+pub mod gemm;
+
 #[cfg(any(not(target_arch = "nvptx64"), wustite_family = "runtime"))]
 pub mod runtime;
 

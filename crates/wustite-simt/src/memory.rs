@@ -83,6 +83,12 @@ impl<T> Global<T> {
     pub fn prefetch(self) {
         raw::prefetch(self.0);
     }
+
+    /// Starts to bring `bytes` bytes from here into L2, on Hopper. Both are multiples of 16, and `bytes` is not 0.
+    #[inline(always)]
+    pub fn prefetch_span(self, bytes: u32) {
+        raw::prefetch_span(self.0, bytes);
+    }
 }
 
 impl<T: Word> Global<T> {

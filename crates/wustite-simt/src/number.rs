@@ -28,6 +28,14 @@ pub trait Half: Copy + 'static {
 #[derive(Clone, Copy, Debug)]
 pub struct Bf16;
 
+impl Bf16 {
+    /// Multiplies two pairs, element by element, rounding to nearest even.
+    #[inline(always)]
+    pub fn multiply_pairs(a: u32, b: u32) -> u32 {
+        raw::multiply_bf16_pairs(a, b)
+    }
+}
+
 impl Half for Bf16 {
     const IS_BF16: bool = true;
 }

@@ -55,4 +55,10 @@ impl MapRef {
     pub fn load<T>(self, to: Shared<T>, corner: [u32; 4], done: Barrier) {
         raw::tma_load(to.address(), self.0, corner, done.0.address());
     }
+
+    /// [`Self::load`] for data that is read once, which L2 then gives up first.
+    #[inline(always)]
+    pub fn load_streaming<T>(self, to: Shared<T>, corner: [u32; 4], done: Barrier) {
+        raw::tma_load_streaming(to.address(), self.0, corner, done.0.address());
+    }
 }

@@ -8,6 +8,7 @@ mod activation;
 mod append;
 mod embedding;
 mod error;
+pub mod gemm;
 pub mod graph;
 mod kv_cache;
 mod norm;

@@ -103,16 +103,8 @@ impl Rows {
     /// # Safety
     /// The rows are admitted on the CPU, and no other thread is writing this one.
     pub unsafe fn load(&self, row: usize, to: &mut [f32]) {
-        let (address, width) = (self.address(row), self.width);
         // SAFETY: the row holds `width` elements of its type.
-        unsafe {
-            match self.dtype {
-                DType::BF16 => host_slice::<bf16>(Global::at(address), width).convert_to_f32_slice(to),
-                DType::F16 => host_slice::<f16>(Global::at(address), width).convert_to_f32_slice(to),
-                DType::F32 => to.copy_from_slice(host_slice(Global::at(address), width)),
-                other => unreachable!("{other} passed a check for floating point"),
-            }
-        }
+        unsafe { load_at(self.address(row), self.dtype, &mut to[..self.width]) }
     }
 
     /// Rounds values into a row.
@@ -122,6 +114,22 @@ impl Rows {
     pub unsafe fn store(&self, row: usize, from: &[f32]) {
         // SAFETY: passed on from the caller.
         unsafe { store_at(self.address(row), self.dtype, &from[..self.width]) }
+    }
+}
+
+/// Widens values from memory.
+///
+/// # Safety
+/// `address` is host memory with as many elements of `dtype`, which nothing is writing.
+pub(crate) unsafe fn load_at(address: u64, dtype: DType, to: &mut [f32]) {
+    // SAFETY: passed on from the caller.
+    unsafe {
+        match dtype {
+            DType::BF16 => host_slice::<bf16>(Global::at(address), to.len()).convert_to_f32_slice(to),
+            DType::F16 => host_slice::<f16>(Global::at(address), to.len()).convert_to_f32_slice(to),
+            DType::F32 => to.copy_from_slice(host_slice(Global::at(address), to.len())),
+            other => unreachable!("{other} passed a check for floating point"),
+        }
     }
 }
 

@@ -49,6 +49,12 @@ pub fn pack(bf16: bool, low: f32, high: f32) -> u32 {
     }
 }
 
+// sm_80 has no plain multiply for this type. Adding -0 changes nothing.
+#[inline(always)]
+pub fn multiply_bf16_pairs(a: u32, b: u32) -> u32 {
+    pure!("fma.rn.bf16x2 {}, {}, {}, {};", reg32, in(reg32) a, in(reg32) b, in(reg32) 0x8000_8000u32)
+}
+
 #[inline(always)]
 pub fn widen_f16(bits: u16) -> f32 {
     pure!("cvt.f32.f16 {}, {};", reg32, in(reg16) bits)

@@ -100,6 +100,13 @@ pub fn prefetch(address: u64) {
     ptx!("prefetch.global.L2 [{}];", in(reg64) address)
 }
 
+#[cfg_attr(not(feature = "hopper"), allow(unused_variables))]
+#[inline(always)]
+pub fn prefetch_span(address: u64, bytes: u32) {
+    #[cfg(feature = "hopper")]
+    ptx!("cp.async.bulk.prefetch.L2.global [{}], {};", in(reg64) address, in(reg32) bytes);
+}
+
 #[inline(always)]
 pub fn copy_async(to: u32, from: u64, live: bool) {
     let bytes: u32 = if live { 16 } else { 0 };
@@ -126,6 +133,17 @@ pub fn tma_load(to: u32, map: u64, [x, y, z, w]: [u32; 4], barrier: u32) {
     ptx!(
         "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [{}], [{}, {{{}, {}, {}, {}}}], [{}];",
         in(reg32) to, in(reg64) map, in(reg32) x, in(reg32) y, in(reg32) z, in(reg32) w, in(reg32) barrier
+    )
+}
+
+#[inline(always)]
+pub fn tma_load_streaming(to: u32, map: u64, [x, y, z, w]: [u32; 4], barrier: u32) {
+    let policy: u64 = pure!("createpolicy.fractional.L2::evict_first.b64 {};", reg64);
+    ptx!(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint",
+        "[{}], [{}, {{{}, {}, {}, {}}}], [{}], {};",
+        in(reg32) to, in(reg64) map, in(reg32) x, in(reg32) y, in(reg32) z, in(reg32) w, in(reg32) barrier,
+        in(reg64) policy
     )
 }
 

@@ -70,7 +70,7 @@ pub(crate) fn check(call: &'static str, status: CUresult) -> Result<()> {
 }
 
 /// Starts the driver, and returns its version.
-fn start() -> Result<u32> {
+pub(crate) fn start() -> Result<u32> {
     // cudarc's own check is compiled out when another crate asks it to link the driver.
     // SAFETY: the driver's library is meant to be loaded at run time.
     let library = unsafe { libloading::Library::new(if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" }) };
@@ -292,6 +292,10 @@ impl Driver for CudaDriver {
             Memory::Device => relaxed!(self, cuMemFree_v2(address)),
             Memory::Pinned => relaxed!(self, cuMemFreeHost(Handle(address as usize).raw())),
         };
+    }
+
+    fn in_cuda_context(&self, call: &mut dyn FnMut() -> Result<()>) -> Result<()> {
+        self.relaxed(call)
     }
 
     fn free_memory(&self) -> Result<Option<usize>> {

@@ -4,6 +4,7 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::sync::{Arc, OnceLock};
 
+use wustite_simt::tma::{MapLayout, TensorMap};
 use wustite_simt::{Entry, Kernel};
 
 use super::cuda::CudaDriver;
@@ -200,6 +201,17 @@ impl Device {
     /// The bytes of GPU memory that are free now; none on the CPU.
     pub fn free_memory(&self) -> Result<Option<usize>> {
         self.call(|driver| driver.free_memory())
+    }
+
+    /// Runs a vendor library's `call` with this GPU's context current.
+    pub(crate) fn in_cuda_context<T>(&self, mut call: impl FnMut() -> Result<T>) -> Result<T> {
+        let mut value = None;
+        self.call(|driver| driver.in_cuda_context(&mut || call().map(|result| value = Some(result))))?;
+        Ok(value.expect("the call ran"))
+    }
+
+    pub(crate) fn tensor_map(&self, layout: &MapLayout) -> Result<TensorMap> {
+        self.call(|driver| driver.encode_tensor_map(layout))
     }
 
     pub(crate) fn place(&self) -> Place {

@@ -48,6 +48,10 @@ pub(crate) trait Driver: Send + Sync {
     /// Aligned to at least 256 bytes.
     fn allocate_zeroed(&self, memory: Memory, bytes: usize) -> Result<u64>;
     unsafe fn free(&self, memory: Memory, address: u64);
+    /// Runs a vendor library's `call` with this device's context current.
+    fn in_cuda_context(&self, _call: &mut dyn FnMut() -> Result<()>) -> Result<()> {
+        Err(crate::Error::Unsupported("NVIDIA's libraries run only on an NVIDIA GPU".to_owned()))
+    }
     fn free_memory(&self) -> Result<Option<usize>>;
     /// Copies between host memory and an allocation of the kind given, and waits.
     unsafe fn copy_now(&self, memory: Memory, to: u64, from: u64, bytes: usize) -> Result<()>;

@@ -19,6 +19,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 pub use self::capture::Graph;
 pub(crate) use self::capture::Resources;
 pub use self::completion::Completion;
+pub(crate) use self::cuda::start as driver_version;
 pub(crate) use self::device::Function;
 pub use self::device::{Device, DeviceInfo, DeviceOptions, KernelSet};
 pub(crate) use self::driver::{Handle, Memory};

@@ -56,7 +56,6 @@ impl<'s> Scope<'s> {
     }
 
     /// The `CUstream`, for a vendor library.
-    #[allow(dead_code)]
     pub(crate) fn raw_stream(&self) -> usize {
         self.queue.handle.0
     }

@@ -100,6 +100,11 @@ impl Tensor {
         View::new(Origin::Owned(&self.storage), self.storage.address, self.layout, true)
     }
 
+    /// All of it, for the plan that owns it to write. The lease keeps two streams from doing so at once.
+    pub(crate) fn workspace_view(&self) -> View<'_> {
+        View::new(Origin::Owned(&self.storage), self.storage.address, self.layout, true)
+    }
+
     /// Copies all the elements to the host.
     pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
         self.expect_element::<T>()?;

@@ -1,5 +1,6 @@
 //! The library through its public API, on the CPU device and the emulator.
 
+mod gemm;
 mod graphs;
 mod lifecycle;
 mod views;

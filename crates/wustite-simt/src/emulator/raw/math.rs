@@ -47,6 +47,11 @@ pub fn pack(is_bf16: bool, low: f32, high: f32) -> u32 {
     round(low) as u32 | (round(high) as u32) << 16
 }
 
+pub fn multiply_bf16_pairs(a: u32, b: u32) -> u32 {
+    let product = |shift: u32| widen(true, (a >> shift) as u16) * widen(true, (b >> shift) as u16);
+    pack(true, product(0), product(16))
+}
+
 pub fn widen_f16(bits: u16) -> f32 {
     f16::from_bits(bits).to_f32()
 }

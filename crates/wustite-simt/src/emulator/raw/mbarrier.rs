@@ -114,5 +114,7 @@ pub fn tma_load(to: u32, map: u64, corner: [u32; 4], barrier: u32) {
     });
 }
 
+pub use tma_load as tma_load_streaming;
+
 /// Orders ordinary accesses to shared memory, `cp.async` included, before later ones by TMA or `wgmma`.
 pub fn fence_async_proxy() {}

@@ -39,6 +39,11 @@ pub fn prefetch(address: u64) {
     load_global(address, 1);
 }
 
+pub fn prefetch_span(address: u64, bytes: u32) {
+    load_global(address, 16);
+    load_global(address + bytes as u64 - 16, 16);
+}
+
 pub fn global_fetch_add(address: u64, value: u32) -> u32 {
     let [old, ..] = load_global(address, 4);
     store_global(address, 4, [old.wrapping_add(value); 4]);

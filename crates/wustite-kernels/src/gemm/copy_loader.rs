@@ -1,0 +1,94 @@
+//! Fills the ring with `cp.async`, or with plain loads when rows are not `ALIGNED` to 16 bytes.
+
+use wustite_simt::{Global, block, copy};
+
+use super::tiling::{Area, swizzle};
+use super::{Loader, Params, Patch, THREADS};
+
+pub struct CopyLoader<'a, const NORM: bool, const ALIGNED: bool> {
+    pub params: &'a Params,
+    pub patch: Patch,
+}
+
+/// `count` rows of an area from row `first` on. Those past the `live` ones are zeroed.
+struct Rows {
+    from: Global<u16>,
+    stride: u64,
+    first: u32,
+    count: u32,
+    live: u32,
+}
+
+impl<const NORM: bool, const ALIGNED: bool> CopyLoader<'_, NORM, ALIGNED> {
+    #[inline(always)]
+    fn load(&self, step: u32, slot: u32, area: Area, rows: Rows) {
+        let Params { tiling, inputs, .. } = self.params;
+        let (chunks_log2, thread) = (tiling.panels_log2 + 3, block::thread());
+        let (mut row, chunk, sweep) =
+            (thread >> chunks_log2, thread & ((1 << chunks_log2) - 1), THREADS >> chunks_log2);
+        let column = step * tiling.depth() + 8 * chunk;
+        let live_rows = if column < *inputs { rows.live } else { 0 };
+        let mut from = rows.from.offset(row as u64 * rows.stride + column as u64);
+        while row < rows.count {
+            let to = tiling.stage(slot).offset(swizzle(area.offset(rows.first + row, chunk)));
+            if ALIGNED {
+                copy::start(to, from, row < live_rows);
+            } else {
+                let mut pairs = [0; 4];
+                for i in 0..8 {
+                    if row < live_rows && column + i < *inputs {
+                        pairs[i as usize / 2] |= (from.offset(i).load() as u32) << (i % 2 * 16);
+                    }
+                }
+                to.cast::<[u32; 4]>().store(pairs);
+            }
+            (row, from) = (row + sweep, from.offset(sweep as u64 * rows.stride));
+        }
+    }
+}
+
+impl<const NORM: bool, const ALIGNED: bool> Loader for CopyLoader<'_, NORM, ALIGNED> {
+    #[inline(always)]
+    fn prepare(&self) {}
+
+    #[inline(always)]
+    fn load_weights(&self, step: u32, slot: u32) {
+        let &Params { ref tiling, w, w_stride: stride, outputs, norm_weight, .. } = self.params;
+        let (count, live) = (tiling.outputs.get(), self.patch.outputs);
+        let row = |row: u32| w.offset((self.patch.first_output + row) as u64 * stride);
+        self.load(step, slot, tiling.weight_area(), Rows { from: row(0), stride, first: 0, count, live });
+        if tiling.weight_rows > count {
+            self.load(step, slot, tiling.weight_area(), Rows { from: row(outputs), stride, first: count, count, live });
+        }
+        if NORM {
+            self.load(
+                step,
+                slot,
+                tiling.norm_area(),
+                Rows { from: norm_weight, stride: 0, first: 0, count: 1, live: 1 },
+            );
+        }
+    }
+
+    #[inline(always)]
+    fn load_tokens(&self, step: u32, slot: u32) {
+        let &Params { ref tiling, x, x_stride: stride, .. } = self.params;
+        if step < tiling.steps {
+            let (from, count) = (x.offset(self.patch.first_token as u64 * stride), self.patch.tokens);
+            self.load(step, slot, tiling.token_area(), Rows { from, stride, first: 0, count, live: count });
+        }
+        copy::commit();
+    }
+
+    /// The count of pending groups is part of the instruction, so a ring of over four stages is waited for early.
+    #[inline(always)]
+    fn wait(&self, _slot: u32, _round: u32) {
+        match self.params.tiling.stages {
+            ..=1 => copy::wait::<0>(),
+            2 => copy::wait::<1>(),
+            3 => copy::wait::<2>(),
+            4.. => copy::wait::<3>(),
+        }
+        block::sync();
+    }
+}

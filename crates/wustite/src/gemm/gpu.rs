@@ -1,0 +1,115 @@
+//! The launches of one layer on a GPU: the product, and whichever options it cannot fuse.
+
+use std::fmt;
+
+use super::cublaslt::CublasLt;
+use super::native::{self, Native};
+use super::{GemmSpec, Provider, Weights, tile};
+use crate::activation::{GatedActivation, GatedActivationSpec};
+use crate::norm::{RmsNorm, RmsNormSpec};
+use crate::{Device, Error, Result, Scope, Tensor, View};
+
+enum Product {
+    Native(Native),
+    CublasLt(CublasLt),
+}
+
+/// An option with a launch of its own, and the rows that pass between it and the product.
+struct Stage<P> {
+    plan: P,
+    rows: Tensor,
+}
+
+pub(super) struct Pipeline {
+    norm: Option<Stage<RmsNorm>>,
+    product: Product,
+    gate: Option<Stage<GatedActivation>>,
+}
+
+impl Pipeline {
+    pub fn plan(spec: &GemmSpec, device: &Device) -> Result<Self> {
+        match spec.provider {
+            Some(provider) => Self::with(provider, spec, device),
+            None if tile::beats_cublaslt(spec, device.info()) => Self::with(Provider::Native, spec, device),
+            None => match Self::with(Provider::CublasLt, spec, device) {
+                Err(Error::Unsupported(_)) => Self::with(Provider::Native, spec, device),
+                planned => planned,
+            },
+        }
+    }
+
+    fn with(provider: Provider, spec: &GemmSpec, device: &Device) -> Result<Self> {
+        let is_native = provider == Provider::Native;
+        let mut fused = *spec;
+        let gate = fused.gate.take_if(|gate| !is_native || native::gate_coefficients(*gate).is_none());
+        if let Some(gate) = gate {
+            if spec.accumulate || spec.output_dtype != spec.dtype {
+                let options = "with accumulation or an F32 output";
+                return Err(Error::Unsupported(format!("the {provider} provider has no {gate:?} gate {options}")));
+            }
+            fused.outputs = spec.weight_rows();
+        }
+        let product = if is_native {
+            let native = Native::plan(&fused, device)?;
+            fused.epsilon.take_if(|_| !native.fuses_norm());
+            Product::Native(native)
+        } else {
+            fused.epsilon = None;
+            Product::CublasLt(CublasLt::plan(&fused, device)?)
+        };
+
+        let rows = |width| Tensor::zeros(device, spec.dtype, &[spec.max_rows, width]);
+        let norm = spec.epsilon.filter(|_| fused.epsilon.is_none()).map(|epsilon| {
+            let plan = RmsNormSpec::new(spec.dtype, spec.inputs).epsilon(epsilon).plan(device)?;
+            Ok::<_, Error>(Stage { plan, rows: rows(spec.inputs)? })
+        });
+        let gate = gate.map(|activation| {
+            let plan = GatedActivationSpec::new(spec.dtype, activation).plan(device)?;
+            Ok::<_, Error>(Stage { plan, rows: rows(spec.weight_rows())? })
+        });
+        Ok(Self { norm: norm.transpose()?, product, gate: gate.transpose()? })
+    }
+
+    pub fn provider(&self) -> Provider {
+        match self.product {
+            Product::Native(_) => Provider::Native,
+            Product::CublasLt(_) => Provider::CublasLt,
+        }
+    }
+
+    pub fn workspace_bytes(&self) -> usize {
+        let product = if let Product::CublasLt(product) = &self.product { product.workspace() } else { None };
+        let tensors = [self.norm.as_ref().map(|norm| &norm.rows), product, self.gate.as_ref().map(|gate| &gate.rows)];
+        tensors.into_iter().flatten().map(Tensor::bytes).sum()
+    }
+
+    /// The arguments have passed the plan's checks, and are not empty.
+    pub fn run(&self, scope: &mut Scope<'_>, x: View<'_>, mut weights: Weights<'_>, y: View<'_>) -> Result<()> {
+        let [rows, outputs] = [y.shape()[0], y.shape()[1]];
+        let mut input = x;
+        if let Some(norm) = &self.norm
+            && let Some(weight) = weights.norm.take()
+        {
+            input = norm.rows.workspace_view().narrow(0, 0..rows)?;
+            norm.plan.run(scope, x, weight, input)?;
+        }
+        let output = self.gate.as_ref().map_or(Ok(y), |gate| gate.rows.workspace_view().narrow(0, 0..rows))?;
+        match &self.product {
+            Product::Native(product) => product.run(scope, input, weights, output)?,
+            Product::CublasLt(product) => product.run(scope, input, weights, output)?,
+        }
+        let Some(gate) = &self.gate else { return Ok(()) };
+        gate.plan.run(scope, output.narrow(1, 0..outputs)?, output.narrow(1, outputs..2 * outputs)?, y)
+    }
+}
+
+impl fmt::Display for Pipeline {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(if self.norm.is_some() { "norm, then " } else { "" })?;
+        match &self.product {
+            Product::Native(product) => product.fmt(f)?,
+            Product::CublasLt(product) => product.fmt(f)?,
+        }
+        f.write_str(if self.gate.is_some() { ", then gate" } else { "" })
+    }
+}

@@ -1,0 +1,140 @@
+//! Launches the native kernels.
+
+use std::f32::consts::{FRAC_2_PI, LOG2_E};
+use std::fmt;
+
+use wustite_kernels::gemm::{PANEL, Params, Tiling, flags};
+use wustite_simt::tma::{MapLayout, TensorMap};
+use wustite_simt::{Divisor, Global};
+
+use super::tile::{Loader, Tile};
+use super::{GemmSpec, Weights, row_stride};
+use crate::activation::Activation;
+use crate::runtime::Function;
+use crate::{DType, Device, Error, Result, Scope, View};
+
+/// The kernel's [`Params::gate`], for an activation that is a value times a sigmoid.
+pub(super) fn gate_coefficients(activation: Activation) -> Option<[f32; 2]> {
+    match activation {
+        Activation::Silu => Some([-LOG2_E, 0.0]),
+        Activation::GeluTanh => Some([1.0, 0.044715].map(|factor| -2.0 * FRAC_2_PI.sqrt() * LOG2_E * factor)),
+        Activation::Gelu => None,
+    }
+}
+
+pub(super) struct Native {
+    function: Function<Params>,
+    loader: Loader,
+    fuses_norm: bool,
+    /// All but the arguments of a run.
+    params: Params,
+}
+
+impl Native {
+    /// Fuses the spec's norm where there is a kernel for that, and otherwise leaves it out.
+    pub fn plan(spec: &GemmSpec, device: &Device) -> Result<Self> {
+        let info = device.info();
+        let loader = Loader::choose(spec, info);
+        let tile = spec.tile.unwrap_or_else(|| Tile::choose(spec, loader, info));
+        let unfit = || Error::Unsupported(format!("{spec} has no kernel with {tile:?}"));
+        let variant = tile.variant(loader).ok_or_else(unfit)?;
+        let with_norm = variant.bf16_norm.filter(|_| spec.epsilon.is_some() && spec.dtype == DType::BF16);
+        let tiling = tile.tiling(spec, with_norm.is_some()).ok_or_else(unfit)?;
+        let blocks = spec.outputs.div_ceil(tile.outputs as usize) * spec.max_rows.div_ceil(tile.tokens as usize);
+        if blocks > i32::MAX as usize {
+            return Err(Error::Unsupported(format!("{spec} takes {blocks} blocks, and a launch has under 2^31")));
+        }
+
+        let kernel = with_norm.unwrap_or(if spec.dtype == DType::BF16 { variant.bf16 } else { variant.f16 });
+        let switches = [
+            (spec.constant_weights, flags::CONSTANT_WEIGHTS),
+            (spec.accumulate, flags::ACCUMULATE),
+            (spec.output_dtype == DType::F32, flags::WIDE_OUTPUT),
+            (tile.early_dependents, flags::EARLY_DEPENDENTS),
+            (tile.stream_weights, flags::STREAM_WEIGHTS),
+        ];
+        let past_ring = (spec.inputs as u32).saturating_sub(tiling.stages * tiling.depth());
+        let prefetch_inputs = past_ring.min(tile.prefetch_bytes / (2 * tiling.weight_rows) / PANEL * PANEL);
+        let prefetches = prefetch_inputs > 0 && loader == Loader::Tma && spec.constant_weights;
+        let params = Params {
+            maps: Default::default(),
+            x: Global::NULL,
+            w: Global::NULL,
+            bias: Global::NULL,
+            norm_weight: Global::NULL,
+            y: Global::NULL,
+            x_stride: 0,
+            w_stride: 0,
+            y_stride: 0,
+            tokens: 0,
+            outputs: spec.outputs as u32,
+            inputs: spec.inputs as u32,
+            flags: switches.into_iter().map(|(on, flag)| if on { flag } else { 0 }).sum(),
+            tiling,
+            token_blocks: Divisor::new(1),
+            prefetch_blocks: if prefetches { info.multiprocessors } else { 0 },
+            prefetch_inputs,
+            epsilon: spec.epsilon.unwrap_or_default(),
+            gate: spec.gate.and_then(gate_coefficients).unwrap_or_default(),
+            padding: Default::default(),
+        };
+        let function = device.function(kernel, tiling.shared_bytes())?;
+        Ok(Self { function, loader, fuses_norm: with_norm.is_some(), params })
+    }
+
+    pub fn fuses_norm(&self) -> bool {
+        self.fuses_norm
+    }
+
+    /// The arguments have passed the plan's checks, and are not empty.
+    pub fn run(&self, scope: &mut Scope<'_>, x: View<'_>, weights: Weights<'_>, y: View<'_>) -> Result<()> {
+        let (tiling, tokens) = (&self.params.tiling, x.shape()[0] as u32);
+        let mut params = Params {
+            x: scope.read("x", &x)?,
+            w: scope.read("w", &weights.matrix)?,
+            bias: weights.bias.map_or(Ok(Global::NULL), |bias| scope.read("bias", &bias))?,
+            norm_weight: weights.norm.map_or(Ok(Global::NULL), |norm| scope.read("norm", &norm))?,
+            y: scope.write("y", &y)?,
+            x_stride: row_stride(&x) as u64,
+            w_stride: row_stride(&weights.matrix) as u64,
+            y_stride: row_stride(&y) as u64,
+            tokens,
+            token_blocks: Divisor::new(tokens.div_ceil(tiling.tokens)),
+            ..self.params
+        };
+        if self.loader == Loader::Tma {
+            params.maps = tensor_maps(scope.device(), &params)?;
+        }
+        let blocks = params.outputs.div_ceil(tiling.outputs.get()) * params.token_blocks.get();
+        // SAFETY: the kernel stays within the rows and columns that `params` gives, which are the admitted views'.
+        unsafe { scope.launch(&self.function, [blocks, 1], &params) }
+    }
+}
+
+fn tensor_maps(device: &Device, params: &Params) -> Result<[TensorMap; 3]> {
+    let tiling = &params.tiling;
+    let map = |start: Global<u16>, rows: u32, stride: u64, box_rows: u32, halves: u32| {
+        let half_stride = if halves > 1 { rows as u64 * stride } else { stride };
+        device.tensor_map(&MapLayout {
+            address: start.address(),
+            sizes: [PANEL, rows, halves, params.inputs / PANEL].map(u64::from),
+            strides: [stride, half_stride, PANEL as u64].map(|elements| 2 * elements),
+            box_sizes: [PANEL, box_rows, halves, 1 << tiling.panels_log2],
+        })
+    };
+    let outputs = tiling.outputs.get();
+    let norm = (!params.norm_weight.is_null()).then(|| map(params.norm_weight, 1, params.inputs as u64, 1, 1));
+    Ok([
+        map(params.w, params.outputs, params.w_stride, outputs, tiling.weight_rows / outputs)?,
+        map(params.x, params.tokens, params.x_stride, tiling.tokens, 1)?,
+        norm.transpose()?.unwrap_or_default(),
+    ])
+}
+
+impl fmt::Display for Native {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let tiling @ Tiling { weight_rows, tokens, stages, .. } = self.params.tiling;
+        let depth = tiling.depth();
+        write!(f, "native {:?}, {stages} stages of {tokens}x{weight_rows}x{depth}", self.function)
+    }
+}
