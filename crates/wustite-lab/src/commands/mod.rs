@@ -1,0 +1,19 @@
+//! The program's commands.
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use serde::Serialize;
+
+pub mod bench;
+pub mod gates;
+
+/// Whether `name` holds one of the filters. With none, everything matches.
+fn matches(filters: &[String], name: &str) -> bool {
+    filters.is_empty() || filters.iter().any(|filter| name.contains(filter))
+}
+
+fn write_json(path: &Path, value: &impl Serialize) -> Result<()> {
+    std::fs::write(path, serde_json::to_string(value)? + "\n")
+        .with_context(|| format!("cannot write {}", path.display()))
+}

@@ -1,0 +1,81 @@
+//! The shapes that every speed claim refers to, from `workloads.json`.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+
+/// The file itself.
+pub const JSON: &str = include_str!("../../workloads.json");
+/// Of every attention and pointwise row.
+pub const HEAD_DIM: usize = 128;
+pub const PAGE_SIZE: usize = 16;
+
+/// All of them are in BF16, and attention is causal.
+#[derive(Clone, Debug, Deserialize)]
+pub struct Workloads {
+    pub attention: Vec<AttentionRow>,
+    pub gemm: GemmRows,
+    pub pointwise: Pointwise,
+    pub sampling: Sampling,
+    pub step: Step,
+}
+
+impl Workloads {
+    pub fn load() -> Self {
+        serde_json::from_str(JSON).expect("the built-in workloads parse")
+    }
+}
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct AttentionRow {
+    pub suite: String,
+    pub name: String,
+    /// `decode`, `paged` or `ragged`.
+    pub kind: String,
+    /// `HND`; otherwise NHD.
+    pub layout: Option<String>,
+    /// Of queries, and of keys and values.
+    pub heads: [usize; 2],
+    /// How many, their query length and their KV length.
+    pub requests: Vec<[usize; 3]>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct GemmRows {
+    pub rows: Vec<usize>,
+    /// Each model's weights, as N and K.
+    #[serde(flatten)]
+    pub models: BTreeMap<String, Vec<[usize; 2]>>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct Pointwise {
+    pub tokens: Vec<usize>,
+    pub hidden: usize,
+    pub intermediate: usize,
+    pub heads: [usize; 2],
+}
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct Sampling {
+    pub rows: Vec<usize>,
+    pub vocab: usize,
+    pub top_k: i32,
+    pub top_p: f32,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct Step {
+    pub batches: Vec<usize>,
+    pub context: usize,
+    pub models: BTreeMap<String, Model>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct Model {
+    pub layers: usize,
+    pub hidden: usize,
+    pub intermediate: usize,
+    pub heads: [usize; 2],
+    pub vocab: usize,
+}
