@@ -2,13 +2,23 @@
 
 use crate::harness::{Bench, Gate, Workloads};
 
+mod activation;
+mod append;
+mod embedding;
 mod norm;
+mod rope;
+mod sampling;
 
 /// Every gate.
 #[rustfmt::skip]
 pub fn gates() -> Vec<Gate> {
     [
         norm::gates(),
+        activation::gates(),
+        embedding::gates(),
+        rope::gates(),
+        append::gates(),
+        sampling::gates(),
     ]
     .concat()
 }
@@ -18,6 +28,10 @@ pub fn gates() -> Vec<Gate> {
 pub fn benches(workloads: &Workloads) -> Vec<Bench> {
     [
         norm::benches(workloads),
+        activation::benches(workloads),
+        rope::benches(workloads),
+        append::benches(workloads),
+        sampling::benches(workloads),
     ]
     .into_iter()
     .flatten()
