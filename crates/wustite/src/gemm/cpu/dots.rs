@@ -85,6 +85,7 @@ impl Vector for Baseline {
 #[cfg(target_arch = "x86_64")]
 mod avx2 {
     use std::arch::x86_64::*;
+    use std::mem::transmute;
 
     use super::{LANES, Vector, Weight, bf16, f16};
 
@@ -108,7 +109,7 @@ mod avx2 {
         ($(fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty $body:block)*) => {$(
             #[inline(always)]
             fn $name(self, $($argument: $type),*) -> $result {
-                // SAFETY: `detect` found the instructions, and they touch no memory but as a hint.
+                // SAFETY: `detect` found the instructions, which touch no memory, and any bits make a vector.
                 unsafe { $body }
             }
         )*};
@@ -117,17 +118,17 @@ mod avx2 {
     impl Vector for Avx2 {
         type Lanes = __m256;
 
-        #[inline(always)]
-        fn load_f32(self, values: &[f32; LANES]) -> __m256 {
-            bytemuck::cast(*values)
-        }
-
+        // The load intrinsics have debug assertions, which would make the tests' model several times slower.
         methods! {
+            fn load_f32(values: &[f32; LANES]) -> __m256 {
+                transmute::<[f32; LANES], __m256>(*values)
+            }
             fn load_bf16(values: &[bf16; LANES]) -> __m256 {
-                _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(bytemuck::cast(*values))))
+                let words = _mm256_cvtepu16_epi32(transmute::<[bf16; LANES], __m128i>(*values));
+                _mm256_castsi256_ps(_mm256_slli_epi32::<16>(words))
             }
             fn load_f16(values: &[f16; LANES]) -> __m256 {
-                _mm256_cvtph_ps(bytemuck::cast(*values))
+                _mm256_cvtph_ps(transmute::<[f16; LANES], __m128i>(*values))
             }
             fn multiply_add(a: __m256, b: __m256, sum: __m256) -> __m256 {
                 _mm256_fmadd_ps(a, b, sum)
