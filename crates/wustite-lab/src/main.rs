@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 
 use clap::Parser;
-use wustite_lab::commands::{bench, gates};
+use wustite_lab::commands::{bench, folding, gates};
 
 /// Checks and times Wustite's operators.
 #[derive(Parser)]
@@ -13,12 +13,16 @@ enum Command {
     Gates(gates::Args),
     /// Time the workloads on a GPU.
     Bench(bench::Args),
+    /// Run the engine on a GPU with graph folding off and on.
+    Folding(folding::Args),
 }
 
 fn main() -> ExitCode {
+    wustite_lab::families::runtime::lose_device_if_asked();
     let result = match Command::parse() {
         Command::Gates(args) => args.run(),
         Command::Bench(args) => args.run(),
+        Command::Folding(args) => args.run(),
     };
     if let Err(error) = &result {
         eprintln!("error: {error:#}");

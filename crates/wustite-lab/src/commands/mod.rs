@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use serde::Serialize;
 
 pub mod bench;
+pub mod folding;
 pub mod gates;
 
 /// Whether `name` holds one of the filters. With none, everything matches.

@@ -8,6 +8,7 @@ mod embedding;
 mod norm;
 mod rope;
 mod sampling;
+pub mod runtime;
 
 /// Every gate.
 #[rustfmt::skip]
@@ -19,6 +20,7 @@ pub fn gates() -> Vec<Gate> {
         rope::gates(),
         append::gates(),
         sampling::gates(),
+        runtime::gates(),
     ]
     .concat()
 }

@@ -5,6 +5,7 @@ use wustite_lab::families;
 use wustite_lab::harness::Target;
 
 fn main() {
+    families::runtime::lose_device_if_asked();
     let mut trials = Vec::new();
     for target in [Target::Cpu, Target::Emulator, Target::EmulatorPortable, Target::Gpu, Target::GpuPortable] {
         let absent = target.open().is_err();
