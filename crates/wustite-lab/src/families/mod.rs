@@ -7,8 +7,8 @@ mod append;
 mod embedding;
 mod norm;
 mod rope;
-mod sampling;
 pub mod runtime;
+mod sampling;
 
 /// Every gate.
 #[rustfmt::skip]
