@@ -11,6 +11,9 @@ core::arch::global_asm!(".extern .shared .align 1024 .b8 wustite_shared[];");
 
 pub mod common;
 
+#[cfg(any(not(target_arch = "nvptx64"), wustite_family = "attention"))]
+pub mod attention;
+
 #[cfg(wustite_family = "canary")]
 mod canary;
 

@@ -157,6 +157,13 @@ impl<T> Shared<T> {
         Self(self.0.wrapping_add(count.wrapping_mul(size_of::<T>() as u32)), PhantomData)
     }
 
+    /// The same pointer, hidden from the optimiser, so that constant offsets from it stay in the instructions and
+    /// are not each hoisted into a register.
+    #[inline(always)]
+    pub fn opaque(self) -> Self {
+        Self(raw::opaque(self.0), PhantomData)
+    }
+
     /// The same address as a pointer to `U`.
     #[inline(always)]
     pub fn cast<U>(self) -> Shared<U> {

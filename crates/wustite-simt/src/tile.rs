@@ -16,6 +16,12 @@ impl<const ROWS: u32> Tile<ROWS> {
         Self(Shared::at(bytes))
     }
 
+    /// See [`Shared::opaque`].
+    #[inline(always)]
+    pub fn opaque(self) -> Self {
+        Self(self.0.opaque())
+    }
+
     /// Columns `8 * chunk` to `8 * chunk + 7` of a row.
     #[inline(always)]
     pub fn chunk(self, row: u32, chunk: u32) -> Shared<[u32; 4]> {

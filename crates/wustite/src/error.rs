@@ -161,6 +161,10 @@ rejection_kinds! {
     Logits => "row {index} has logits with a NaN or no finite maximum (code {value})",
     /// A sampling parameter is out of range: number 1 is the temperature, 2 is top-p and 3 is min-p.
     SamplingParameter => "row {index} has a sampling parameter that is out of range (number {value})",
+    /// A run has fewer query tokens, given as the index, than the step that the device planned.
+    TokenCount => "the run has {index} query tokens, but the step has {value}",
+    /// A run's pool has fewer pages, given as the index, than the step that the device planned.
+    PoolSize => "the run's pool has {index} pages, but the step was planned for {value}",
 }
 
 impl RejectionKind {

@@ -6,6 +6,7 @@
 
 mod activation;
 mod append;
+mod attention;
 mod embedding;
 mod error;
 pub mod gemm;
@@ -23,6 +24,9 @@ pub use half::{bf16, f16};
 
 pub use self::activation::{Activation, GatedActivation, GatedActivationSpec};
 pub use self::append::{Append, AppendSpec};
+pub use self::attention::{
+    Attention, AttentionAlgorithm, AttentionOptions, AttentionSpec, AttentionState, Batch, StateMerge, StateMergeSpec,
+};
 pub use self::embedding::{Embedding, EmbeddingSpec};
 pub use self::error::{Error, Rejection, RejectionKind, Result};
 pub use self::kv_cache::KvCache;

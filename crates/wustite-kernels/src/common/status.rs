@@ -21,6 +21,8 @@ pub enum Code {
     PageId,
     Logits,
     SamplingParameter,
+    TokenCount,
+    PoolSize,
 }
 
 /// A word in device memory: zero until a fault is reported.

@@ -4,6 +4,7 @@ use crate::harness::{Bench, Gate, Workloads};
 
 mod activation;
 mod append;
+mod attention;
 mod embedding;
 mod norm;
 mod rope;
@@ -14,6 +15,7 @@ mod sampling;
 #[rustfmt::skip]
 pub fn gates() -> Vec<Gate> {
     [
+        attention::gates(),
         norm::gates(),
         activation::gates(),
         embedding::gates(),
@@ -29,6 +31,7 @@ pub fn gates() -> Vec<Gate> {
 #[rustfmt::skip]
 pub fn benches(workloads: &Workloads) -> Vec<Bench> {
     [
+        attention::benches(workloads),
         norm::benches(workloads),
         activation::benches(workloads),
         rope::benches(workloads),

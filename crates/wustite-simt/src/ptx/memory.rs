@@ -46,6 +46,12 @@ pub fn shared_base() -> u32 {
 }
 
 #[inline(always)]
+pub fn opaque(mut value: u32) -> u32 {
+    ptx!("/* {} */", inout(reg32) value);
+    value
+}
+
+#[inline(always)]
 pub fn load_global(address: u64, bytes: usize) -> [u32; 4] {
     load!("ld.global", reg64, address, bytes)
 }

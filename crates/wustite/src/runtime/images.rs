@@ -14,6 +14,7 @@ macro_rules! images {
 
 #[rustfmt::skip]
 const IMAGES: &[(&str, &[u8], &[u8])] = images![
+    "attention",
     "gemm",
     "pointwise",
     "runtime",

@@ -17,6 +17,10 @@ pub fn shared_base() -> u32 {
     0
 }
 
+pub fn opaque(value: u32) -> u32 {
+    value
+}
+
 pub fn load_global(address: u64, bytes: usize) -> [u32; 4] {
     with_block(|block| to_words(block.global.bytes(address, bytes)))
 }

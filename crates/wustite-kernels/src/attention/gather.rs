@@ -1,0 +1,59 @@
+//! Finding keys in the pool, and copying scattered rows into a tile.
+
+use wustite_simt::{Global, Tile, copy, warp};
+
+use super::params::Params;
+use super::work::Piece;
+
+/// Where one key lies.
+#[derive(Clone, Copy)]
+pub struct Place {
+    pub page: u32,
+    pub token: u32,
+    /// Whether the piece reads it. The tile gets zeros for the others, because unused slots may hold NaN.
+    pub live: bool,
+}
+
+impl Place {
+    #[inline(always)]
+    pub fn of(params: &Params, piece: &Piece, key: u32) -> Self {
+        let live = piece.floor <= key && key < piece.end;
+        let page_ids = params.workspace.page_ids;
+        let (index, token) = params.page_size.div_rem(key);
+        let page = if live && !page_ids.is_null() { page_ids.offset(piece.first_page + index).load() } else { 0 };
+        Self { page, token: if page_ids.is_null() { piece.first_page + key } else { token }, live }
+    }
+
+    /// In bytes, from the start of the keys or of the values.
+    #[inline(always)]
+    pub fn offset(&self, params: &Params, kv_head: u32) -> u64 {
+        (self.page as u64).wrapping_mul(params.page_stride).wrapping_add(params.keys.offset(self.token, kv_head))
+    }
+}
+
+/// Starts to copy this warp's quarter of the rows of `tile`, and of the tile after it if there is a second source.
+/// Lane `l` gives the offset of that quarter's row `l`. Eight lanes take each line of 128 bytes.
+#[inline(always)]
+pub fn copy_quarter<const ROWS: u32, const DIM: u32>(
+    tile: Tile<ROWS>,
+    sources: &[Global<u8>],
+    quarter: u32,
+    offset: u64,
+    live: bool,
+) {
+    let lane = warp::lane();
+    let live_rows = warp::ballot(live) >> (lane / 8);
+    // The swizzle repeats every eight rows, so all but two addresses differ by constants.
+    let first = |odd: u32| tile.chunk(quarter * (ROWS / 4) + odd * 4 + lane / 8, lane % 8).opaque();
+    let firsts = [first(0), first(1)];
+    for step in 0..ROWS / 16 {
+        let offset = warp::shuffle_u64(offset, 4 * step + lane / 8).wrapping_add(lane as u64 % 8 * 16);
+        for (index, source) in sources.iter().enumerate() {
+            for panel in 0..DIM / 64 {
+                let rows = (index as u32 * (DIM / 64) + panel) * ROWS + step / 2 * 8;
+                let from = source.offset(offset).offset(panel * 128);
+                copy::start(firsts[step as usize % 2].offset(rows * 8), from, live_rows & 1 << (4 * step) != 0);
+            }
+        }
+    }
+}

@@ -1,0 +1,111 @@
+//! The arguments of the work kernels.
+
+use wustite_simt::{Divisor, Global, block, grid, warp};
+
+use super::work::{HEADER_FLAGS, Piece, Workspace};
+use crate::common::status::{Code, Status};
+
+/// An array indexed by token and head. Strides are in bytes.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct Heads {
+    pub base: Global<u8>,
+    pub token_stride: u64,
+    pub head_stride: u64,
+}
+
+impl Heads {
+    #[inline(always)]
+    pub fn offset(&self, token: u32, head: u32) -> u64 {
+        (token as u64).wrapping_mul(self.token_stride).wrapping_add((head as u64).wrapping_mul(self.head_stride))
+    }
+
+    #[inline(always)]
+    pub fn at<T>(&self, token: u32, head: u32) -> Global<T> {
+        self.base.offset(self.offset(token, head)).cast()
+    }
+}
+
+/// Which keys a query sees.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct Mask {
+    /// How far past its own position: 0 if causal, and otherwise beyond any length.
+    pub ahead: i32,
+    /// How many keys up to and including its own: beyond any length if there is no window.
+    pub window: i32,
+}
+
+impl Mask {
+    /// More than any length, and still safe to add to one.
+    pub const UNLIMITED: i32 = 1 << 29;
+
+    /// The keys, of those below `end`, that the query at `position` sees. The range may be empty or reversed.
+    #[inline(always)]
+    pub fn visible(&self, position: i32, end: u32) -> (u32, u32) {
+        ((position + 1 - self.window).max(0) as u32, ((position + 1 + self.ahead).max(0) as u32).min(end))
+    }
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct Params {
+    pub queries: Heads,
+    pub out: Heads,
+    /// Its base is null if it is not wanted.
+    pub lse: Heads,
+    /// Within one page. Ragged keys are a single page.
+    pub keys: Heads,
+    /// With the strides of the keys.
+    pub values: Global<u8>,
+    pub page_stride: u64,
+    /// One logit for each query head, or null.
+    pub sinks: Global<f32>,
+    pub workspace: Workspace,
+    /// Null if the host has proved that `tokens` and `pool_pages` are enough for the step.
+    pub status: Status,
+    pub group: Divisor,
+    pub page_size: Divisor,
+    pub mask: Mask,
+    pub tokens: u32,
+    pub pool_pages: u32,
+    /// Rows in a slot of partial results.
+    pub slot_rows: u32,
+    /// From a product, or its capped form, to a base-2 logit.
+    pub scale: f32,
+    /// From a product to the argument of the cap's tanh. 0 without a cap.
+    pub cap_scale: f32,
+    /// From a base-2 log-sum-exp to the caller's.
+    pub lse_scale: f32,
+}
+
+impl Params {
+    /// This worker's first piece. It has no rows if the step was rejected, or does not fit this run's arrays.
+    #[inline(always)]
+    pub fn first_piece(&self) -> Piece {
+        let lane = warp::lane();
+        let word = self.workspace.header.offset(lane).load();
+        let piece = Piece::load(self.workspace.pieces.offset(grid::block()));
+        let limit = if lane == 0 { self.tokens } else { self.pool_pages };
+        let faulty = word > if lane < HEADER_FLAGS { limit } else { 0 };
+        if faulty && block::thread() < HEADER_FLAGS && !self.status.0.is_null() {
+            let code = if lane == 0 { Code::TokenCount } else { Code::PoolSize };
+            self.status.report(code, limit, word as i32);
+        }
+        Piece { rows: if warp::any(faulty) { 0 } else { piece.rows }, ..piece }
+    }
+
+    /// The token within its request, and the query head, of a piece's row.
+    #[inline(always)]
+    pub fn unpack_row(&self, piece: &Piece, row: u32) -> (u32, u32) {
+        let (token, member) = self.group.div_rem(piece.first_row + row);
+        (token, piece.kv_head * self.group.get() + member)
+    }
+
+    /// The offset in bytes of a row's query.
+    #[inline(always)]
+    pub fn query_offset(&self, piece: &Piece, row: u32) -> u64 {
+        let (token, head) = self.unpack_row(piece, row);
+        self.queries.offset(piece.first_token + token, head)
+    }
+}

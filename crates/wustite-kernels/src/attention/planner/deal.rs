@@ -1,0 +1,210 @@
+//! Cutting the requests into tiles, and dealing those to the workers.
+//!
+//! Tiles go out longest request first, in rounds that run up and down the workers in turn, which evens out the
+//! loads. Those of one request are neighbours, so they run together and share its keys in L2.
+
+use wustite_simt::block;
+use wustite_simt::math::div;
+
+use super::scratch::{Scratch, Tally, first_above};
+use super::{FIXED_PARTS, PlanParams, THREADS, TICKS};
+use crate::attention::request::Request;
+use crate::attention::warps::NARROW_ROWS;
+use crate::attention::work::Piece;
+
+/// In batch-invariant mode, the fewest keys that are worth a piece of their own.
+const FIXED_PART_KEYS: u32 = 512;
+
+/// Checks the requests, and sorts each run of `THREADS` of them by length.
+#[inline(always)]
+pub fn sort_requests(params: &PlanParams, scratch: &Scratch) {
+    let (thread, count) = (block::thread(), params.metadata.requests);
+    let mut first = 0;
+    while first < count {
+        let index = first + thread;
+        let mut request = Request { first_token: 0, queries: 0, keys: 0, first_page: 0 };
+        if index < count {
+            match params.metadata.request(index, |at| at.load()) {
+                Ok(checked) => request = checked,
+                Err((code, value)) => {
+                    params.status.report(code, index, value);
+                    scratch.tally(Tally::Faults).fetch_max(1);
+                }
+            }
+        }
+        let (rows, keys) = (request.queries * params.group.get(), keys_in_reach(params, &request));
+        let key = (keys / 16) * THREADS + (THREADS - 1 - thread);
+        if index < count.next_multiple_of(4) {
+            scratch.marks.offset(index).store(if index < count { key } else { 0 });
+        }
+        let tiles = rows.div_ceil(NARROW_ROWS) * params.kv_heads.get();
+        let blocks = tiles as u64 * (keys.saturating_sub(1) >> params.block_shift) as u64 + tiles as u64;
+        scratch.add(Tally::NarrowBlocks, blocks.min(1 << 16) as u32);
+        scratch.raise(Tally::Tokens, request.first_token + request.queries);
+        scratch.raise(Tally::MostRows, rows);
+        scratch.raise(Tally::HasThin, (1..=NARROW_ROWS).contains(&rows) as u32);
+        block::sync();
+        if index < count {
+            let (mut rank, mut other) = (first, first);
+            while other < count.min(first + THREADS) {
+                let others: [u32; 4] = scratch.marks.offset(other).cast().load();
+                rank += others.iter().map(|&other| (other > key) as u32).sum::<u32>();
+                other += 4;
+            }
+            let Request { first_token, queries, keys, first_page } = request;
+            scratch.requests.offset(rank).store([first_token, queries, keys, first_page]);
+        }
+        first += THREADS;
+    }
+}
+
+#[inline(always)]
+fn keys_in_reach(params: &PlanParams, request: &Request) -> u32 {
+    request.keys.min(params.mask.window as u32 + request.queries)
+}
+
+/// The step's tiles, in the order that they are dealt.
+pub struct Tiles {
+    pub count: u32,
+    /// The base-2 logarithm of the rows in a tile.
+    pub shift: u32,
+    /// Whether every other worker takes its tiles in reverse, so that those bound by memory and those bound by
+    /// the tensor cores run at the same time.
+    staggered: bool,
+}
+
+impl Tiles {
+    #[inline(always)]
+    fn request(scratch: &Scratch, rank: u32) -> Request {
+        let [first_token, queries, keys, first_page] = scratch.requests.offset(rank).load();
+        Request { first_token, queries, keys, first_page }
+    }
+
+    /// How many tiles a request has for each head, and how many pieces each of those starts out as.
+    #[inline(always)]
+    fn shape(params: &PlanParams, request: &Request, shift: u32) -> (u32, u32) {
+        let fixed = params.invariant != 0 && request.queries == 1;
+        let parts = if fixed { (keys_in_reach(params, request) / FIXED_PART_KEYS).clamp(1, FIXED_PARTS) } else { 1 };
+        ((request.queries * params.group.get() + (1 << shift) - 1) >> shift, parts)
+    }
+
+    /// Tile number `index` as a piece, with its `next` not yet set.
+    #[inline(always)]
+    pub fn describe(&self, params: &PlanParams, scratch: &Scratch, index: u32) -> Piece {
+        let rank = first_above(params.metadata.requests, index, |rank| scratch.marks.offset(rank).load());
+        let request = Self::request(scratch, rank);
+        let (row_tiles, parts) = Self::shape(params, &request, self.shift);
+        // Counted from the request's end, so that its last and longest rows come first.
+        let (from_end, kv_head) = params.kv_heads.div_rem(scratch.marks.offset(rank).load() - 1 - index);
+        let row_tile = if parts == 1 { from_end } else { div(from_end, parts) };
+        let first_row = row_tile << self.shift;
+        let rows = (request.queries * params.group.get() - first_row).min(1 << self.shift);
+        let first_position = request.keys as i32 - request.queries as i32;
+        let visible = |row| params.mask.visible(first_position + params.group.quotient(row) as i32, request.keys);
+        let (floor, end) = (visible(first_row).0, visible(first_row + rows - 1).1);
+        let Request { first_token, first_page, .. } = request;
+        let start = floor & !15;
+        let tile = Piece {
+            start,
+            end,
+            floor,
+            first_page,
+            kv_head,
+            rows,
+            first_row,
+            first_token,
+            first_position,
+            next: 0,
+            slot: 0,
+            split: 0,
+        };
+        if parts == 1 {
+            return tile;
+        }
+        let (part, blocks) = (from_end - row_tile * parts, tile.blocks(params.block_shift));
+        let piece = tile.cut(div(blocks * part, parts), div(blocks * (part + 1), parts), params.block_shift);
+        let slot = ((rank * row_tiles + row_tile) * params.kv_heads.get() + kv_head) * FIXED_PARTS;
+        Piece { slot, split: part << 16 | parts, ..piece }
+    }
+
+    /// The tile that a worker gets in a round, which may be past the last.
+    #[inline(always)]
+    fn dealt(params: &PlanParams, worker: u32, round: u32) -> u32 {
+        let workers = params.workers.get();
+        round * workers + if round % 2 == 0 { worker } else { workers - 1 - worker }
+    }
+
+    #[inline(always)]
+    fn reversed(&self, worker: u32) -> bool {
+        self.staggered && worker % 2 == 1
+    }
+
+    /// The tile that a worker starts with, which may be past the last.
+    #[inline(always)]
+    pub fn first_of(&self, params: &PlanParams, worker: u32) -> u32 {
+        let rounds = params.workers.quotient(self.count);
+        let last = if Self::dealt(params, worker, rounds) < self.count { rounds } else { rounds.saturating_sub(1) };
+        Self::dealt(params, worker, if self.reversed(worker) { last } else { 0 })
+    }
+
+    /// Where a tile is stored among the pieces: after each worker's first piece, and those that levelling adds.
+    #[inline(always)]
+    pub fn link(&self, params: &PlanParams, index: u32) -> u32 {
+        if index < self.count { 3 * params.workers.get() + index } else { 0 }
+    }
+
+    /// The link to the tile that a worker takes after that of `round`.
+    #[inline(always)]
+    pub fn link_after(&self, params: &PlanParams, worker: u32, round: u32) -> u32 {
+        match (self.reversed(worker), round) {
+            (true, 0) => 0,
+            (true, _) => self.link(params, Self::dealt(params, worker, round - 1)),
+            (false, _) => self.link(params, Self::dealt(params, worker, round + 1)),
+        }
+    }
+}
+
+/// Stores the tiles of every round but the first, which levelling may cut, and adds up each worker's load.
+#[inline(always)]
+pub fn deal_tiles(params: &PlanParams, scratch: &Scratch) -> Tiles {
+    let (thread, requests) = (block::thread(), params.metadata.requests);
+    let narrow = scratch.tally(Tally::NarrowBlocks).load() <= params.narrow_blocks;
+    let shift = if narrow { NARROW_ROWS.ilog2() } else { params.tile_shift };
+    let (mut first, mut count) = (0, 0);
+    while first < requests {
+        let rank = first + thread;
+        let shape = if rank < requests { Tiles::shape(params, &Tiles::request(scratch, rank), shift) } else { (0, 0) };
+        let tiles = shape.0 * shape.1 * params.kv_heads.get();
+        let ([before], [total]) = scratch.scan([tiles]);
+        if rank < requests {
+            scratch.marks.offset(rank).store(count + before + tiles);
+        }
+        block::sync();
+        (first, count) = (first + THREADS, count + total);
+    }
+    let has_thick = scratch.tally(Tally::MostRows).load() >= 1 << params.tile_shift;
+    let tiles = Tiles { count, shift, staggered: has_thick && scratch.tally(Tally::HasThin).load() != 0 };
+
+    let (mut index, mut load) = (thread, 0u32);
+    while index < count {
+        let (round, place) = params.workers.div_rem(index);
+        let worker = if round % 2 == 0 { place } else { params.workers.get() - 1 - place };
+        let tile = tiles.describe(params, scratch, index);
+        let blocks = tile.blocks(params.block_shift);
+        let remainder = tile.first_row > 0 && 2 * tile.rows <= 1 << shift;
+        let cost = params.costs.piece + blocks * if remainder { params.costs.remainder_block } else { TICKS };
+        let tallies = scratch.workers.offset(worker).cast::<u32>();
+        tallies.fetch_add(cost);
+        load = load.wrapping_add(cost);
+        if round == 0 {
+            tallies.offset(1).store(blocks);
+        } else {
+            let next = tiles.link_after(params, worker, round);
+            Piece { next, ..tile }.store(params.workspace.pieces.offset(tiles.link(params, index)));
+        }
+        index += THREADS;
+    }
+    scratch.add(Tally::Load, load);
+    block::sync();
+    tiles
+}

@@ -1,0 +1,174 @@
+//! Evening out the loads by splitting keys.
+//!
+//! Given a level, each worker above it gives away the end of its first tile, and each one below it has room. The
+//! gifts are laid along one line and the rooms along another, and wherever they meet there is a piece.
+
+use wustite_simt::math::div;
+use wustite_simt::{block, warp};
+
+use super::deal::Tiles;
+use super::scratch::{CANDIDATES, Scratch, Tally, first_above};
+use super::{PlanParams, TICKS, WARPS};
+use crate::attention::work::Piece;
+
+/// Above this mean load in blocks, splitting gains nothing and the sums could overflow.
+const HIGHEST_LEVEL: u32 = 1 << 19;
+
+/// A way to split.
+#[derive(Clone, Copy)]
+struct Candidate {
+    /// The most blocks that a worker should end up with.
+    level: u32,
+    /// Whether only idle workers take blocks, and each from one tile.
+    whole_workers: bool,
+}
+
+/// In blocks.
+#[derive(Clone, Copy, Default)]
+struct Balance {
+    gift: u32,
+    /// The room that the gift uses up, which is more: taking on a piece has a cost.
+    claim: u32,
+    room: u32,
+}
+
+impl Candidate {
+    /// The levels lie 0, 1, 2, 3, 4, 6, 8, 12, 16 and so on above the mean.
+    #[inline(always)]
+    fn number(index: u32, mean: u32) -> Self {
+        let step = index / 2;
+        let above = if step < 2 { step } else { (2 + step % 2) << (step / 2 - 1) };
+        Self { level: mean.max(1) + above, whole_workers: index % 2 == 1 }
+    }
+
+    #[inline(always)]
+    fn balance(self, params: &PlanParams, [load, first_blocks]: [u32; 2]) -> Balance {
+        let excess = load.saturating_sub(self.level * TICKS + params.costs.piece).div_ceil(TICKS);
+        let gift = excess.min(first_blocks.saturating_sub(1));
+        let claim = match gift {
+            0 => 0,
+            _ if self.whole_workers => div(gift + self.level - 1, self.level) * self.level,
+            _ => gift + (params.costs.piece + params.costs.split / 2).div_ceil(TICKS),
+        };
+        let room = if self.whole_workers && load > 0 { 0 } else { (self.level * TICKS).saturating_sub(load) / TICKS };
+        Balance { gift, claim, room }
+    }
+
+    /// The step's time in ticks, or the maximum if the gifts do not fit. A whole warp works this out.
+    #[inline(always)]
+    fn estimate(self, params: &PlanParams, scratch: &Scratch, tile_rows: u32) -> u32 {
+        let (mut claims, mut rooms, mut longest, mut largest_gift) = (0, 0, self.level * TICKS + params.costs.piece, 0);
+        let mut worker = warp::lane();
+        while worker < params.workers.get() {
+            let tallies = scratch.workers.offset(worker).load();
+            let Balance { gift, claim, room } = self.balance(params, tallies);
+            (claims, rooms) = (claims + claim, rooms + room);
+            (longest, largest_gift) = (longest.max(tallies[0].saturating_sub(gift * TICKS)), largest_gift.max(gift));
+            worker += 32;
+        }
+        let fits = warp::sum_u32(claims) <= warp::sum_u32(rooms);
+        let parts = div(warp::max_u32(largest_gift) + self.level - 1, self.level) + 1;
+        let merge = params.costs.split + parts * ((params.costs.part * tile_rows) >> params.tile_shift).max(1);
+        let time = warp::max_u32(longest).saturating_add(merge);
+        if fits { time } else { u32::MAX }
+    }
+}
+
+/// The fastest way to split, unless not splitting is as fast.
+#[inline(always)]
+fn choose(params: &PlanParams, scratch: &Scratch, tiles: &Tiles, load: u32) -> Option<Candidate> {
+    let mean = params
+        .workers
+        .quotient(scratch.tally(Tally::Load).load() / TICKS)
+        .saturating_sub(params.costs.piece.div_ceil(TICKS));
+    if params.invariant != 0 || mean > HIGHEST_LEVEL {
+        return None;
+    }
+    scratch.raise(Tally::HighestLoad, load);
+    let tile_rows = scratch.tally(Tally::MostRows).load().min(1 << tiles.shift);
+    for round in 0..CANDIDATES / WARPS {
+        let index = round * WARPS + block::thread() / 32;
+        let estimate = Candidate::number(index, mean).estimate(params, scratch, tile_rows);
+        if warp::lane() == 0 {
+            scratch.estimates.offset(index).store(estimate);
+        }
+    }
+    block::sync();
+    let estimate = scratch.estimates.offset(warp::lane()).load();
+    let best = !warp::max_u32(!estimate);
+    // Of equals, the last has the fewest pieces.
+    let index = CANDIDATES - 1 - warp::ballot(estimate == best).leading_zeros();
+    (best < scratch.tally(Tally::HighestLoad).load()).then(|| Candidate::number(index, mean))
+}
+
+/// Splits, and completes each worker's chain: first the pieces that it takes, so that merges come early, and then
+/// its own tiles. Each thread acts for one worker.
+#[inline(always)]
+pub fn level(params: &PlanParams, scratch: &Scratch, tiles: &Tiles) {
+    let (worker, workers, pieces) = (block::thread(), params.workers.get(), params.workspace.pieces);
+    let tallies = if worker < workers { scratch.workers.offset(worker).load() } else { [0, 0] };
+    let mut own = Piece::default();
+    if worker < workers.min(tiles.count) {
+        own = Piece { next: tiles.link_after(params, worker, 0), ..tiles.describe(params, scratch, worker) };
+    }
+    let first_tile = tiles.first_of(params, worker.min(workers - 1));
+    let mut taken = Piece::default();
+    if let Some(candidate) = choose(params, scratch, tiles, tallies[0]) {
+        let balance = if worker < workers { candidate.balance(params, tallies) } else { Balance::default() };
+        taken = exchange(params, scratch, balance, &mut own, tiles.link(params, first_tile));
+    }
+    if worker < workers {
+        if own.rows != 0 {
+            own.store(pieces.offset(tiles.link(params, worker)));
+        }
+        let head = if taken.rows != 0 {
+            taken
+        } else if first_tile == worker {
+            own
+        } else {
+            Piece::load(pieces.offset(tiles.link(params, first_tile)))
+        };
+        head.store(pieces.offset(worker));
+    }
+}
+
+/// Cuts this worker's gift from `own`, and stores the pieces that it takes, chained in front of `next`. Returns the
+/// first in that chain, which has no rows if it takes none.
+#[inline(always)]
+fn exchange(params: &PlanParams, scratch: &Scratch, balance: Balance, own: &mut Piece, mut next: u32) -> Piece {
+    let Balance { gift, claim, room } = balance;
+    let shift = params.block_shift;
+    let ([gift_start, room_start, giver, taker], [_, _, givers, takers]) =
+        scratch.scan([claim, room, (gift > 0) as u32, (room > 0) as u32]);
+    if room > 0 {
+        scratch.rooms.offset(taker).store(room_start + room);
+    }
+    block::sync();
+    if gift > 0 {
+        let taker_of = |block| first_above(takers, block, |taker| scratch.rooms.offset(taker).load());
+        let (first_taker, blocks) = (taker_of(gift_start), own.blocks(shift));
+        // Each giver needs a slot for what it keeps, and may share a taker with the one before.
+        (own.slot, own.split) = (first_taker + 2 * giver, taker_of(gift_start + gift - 1) - first_taker + 2);
+        own.cut(blocks - gift, blocks, shift).store_shared(scratch.given.offset(giver));
+        scratch.gifts.offset(giver).store([gift_start, gift_start + gift]);
+        *own = own.cut(0, blocks - gift, shift);
+    }
+    block::sync();
+    let mut first = Piece::default();
+    let mut giver =
+        if room > 0 { first_above(givers, room_start, |at| scratch.gifts.offset(at).load()[1]) } else { givers };
+    while giver < givers {
+        let [start, end] = scratch.gifts.offset(giver).load();
+        if start >= room_start + room {
+            break;
+        }
+        let given = Piece::load_shared(scratch.given.offset(giver));
+        let slot = taker + 2 * giver + 1;
+        let piece = given.cut(room_start.max(start) - start, (room_start + room).min(end) - start, shift);
+        first = Piece { next, split: (slot - given.slot) << 16 | given.split, ..piece };
+        next = params.workers.get() + slot;
+        first.store(params.workspace.pieces.offset(next));
+        giver += 1;
+    }
+    first
+}

@@ -1,0 +1,91 @@
+//! The warpgroup that loads. Each warp fills a quarter of every tile.
+
+use wustite_simt::tma::MapRef;
+use wustite_simt::{block, copy, grid, warp};
+
+use super::rings::Rings;
+use super::{BOX_KEYS, TILE_ROWS};
+use crate::attention::gather::{Place, copy_quarter};
+use crate::attention::params::Params;
+use crate::attention::work::Piece;
+
+#[inline(always)]
+pub fn produce<const DIM: u32, const BLOCK: u32>(
+    params: &Params,
+    mut piece: Piece,
+    quarter: u32,
+    maps: [MapRef; 2],
+    mapped: bool,
+) {
+    let (lane, mut rings) = (warp::lane(), Rings::<DIM, BLOCK>::default());
+    let own_row = quarter * (BLOCK / 4) + lane % (BLOCK / 4);
+    let mut index = grid::block();
+    loop {
+        let mut place = Place::of(params, &piece, piece.start + own_row);
+        load_queries(params, &piece, index, quarter, &mut rings);
+        let mut start = piece.start;
+        loop {
+            start += BLOCK;
+            let next_place = Place::of(params, &piece, start + own_row);
+            // A box would bring in the unused slots of a last page, so such a quarter is copied row by row.
+            let by_boxes = mapped && !warp::any(!place.live);
+            for side in 0..2 {
+                let (map, base) = if side == 0 { (maps[0], params.keys.base) } else { (maps[1], params.values) };
+                let slot = rings.next_block();
+                slot.wait_empty();
+                if by_boxes {
+                    if lane == 0 {
+                        slot.full.expect_bytes(BLOCK / 4 * DIM * 2);
+                        slot.full.arrive(32);
+                    }
+                    warp::sync();
+                    let panel = lane % BOX_KEYS;
+                    if lane < BLOCK / 4 && panel < DIM / 64 {
+                        let corner = [64 * panel, place.token - panel, piece.kv_head, place.page];
+                        map.load(slot.tile.panel(own_row - panel, panel), corner, slot.full);
+                    }
+                    warp::sync();
+                } else {
+                    let offset = place.offset(params, piece.kv_head);
+                    copy_quarter::<BLOCK, DIM>(slot.tile, &[base], quarter, offset, place.live);
+                    slot.full.arrive_after_copies();
+                }
+            }
+            place = next_place;
+            if start >= piece.end {
+                break;
+            }
+        }
+        index = piece.next;
+        if index == 0 {
+            break;
+        }
+        piece = Piece::load(params.workspace.pieces.offset(index));
+    }
+    // A thread must outlive its copies.
+    copy::commit();
+    copy::wait::<0>();
+}
+
+/// Loads the queries of piece number `index`, and passes the piece itself to the consumers.
+#[inline(always)]
+fn load_queries<const DIM: u32, const BLOCK: u32>(
+    params: &Params,
+    piece: &Piece,
+    index: u32,
+    quarter: u32,
+    rings: &mut Rings<DIM, BLOCK>,
+) {
+    let (slot, record) = rings.next_queries();
+    let (thread, row) = (block::thread(), 32 * quarter + warp::lane());
+    slot.wait_empty();
+    if thread < size_of::<Piece>() as u32 / 16 {
+        let from = params.workspace.pieces.offset(index).cast::<[u32; 4]>();
+        copy::start(record.cast::<[u32; 4]>().offset(thread), from.offset(thread), true);
+    }
+    if quarter < 2 || piece.rows > TILE_ROWS / 2 {
+        let offset = params.query_offset(piece, row);
+        copy_quarter::<TILE_ROWS, DIM>(slot.tile, &[params.queries.base], quarter, offset, row < piece.rows);
+    }
+    slot.full.arrive_after_copies();
+}

@@ -1,0 +1,146 @@
+//! Inputs of the kinds that have broken other libraries.
+
+use wustite::{DType, KvCache, Tensor};
+
+use super::accuracy::mixed;
+use super::fixture::Fixture;
+use super::problem::{Form, Problem};
+use super::table::Pages;
+use crate::harness::{Lab, Result, ensure, expect_invalid};
+
+/// The unused end of a last page holds NaN, infinity or zero, and the bits do not change.
+pub fn unused_slots(lab: &mut Lab) -> Result<()> {
+    Fixture::new(lab, Problem::new([4, 2], &[[2, 13]]))?.for_each_algorithm(lab, |lab, fixture| {
+        let mut results = Vec::new();
+        for filler in [0.0, f32::NAN, f32::INFINITY] {
+            fixture.edit(lab, |_, key, row| row.iter_mut().filter(|_| key >= 13).for_each(|x| *x = filler))?;
+            let outputs = fixture.solve(lab)?;
+            fixture.expected(lab).check(&outputs, lab)?;
+            results.push(outputs.out.bytes()?);
+        }
+        ensure!(results.iter().all(|bytes| *bytes == results[0]), "unused slots changed the output");
+        Ok(())
+    })
+}
+
+/// Every logit is far below any finite stand-in for -inf.
+pub fn very_negative_scores(lab: &mut Lab) -> Result<()> {
+    let mut fixture = Fixture::new(lab, Problem::new([1, 1], &[[1, 64]]))?;
+    fixture.queries = lab.input(DType::BF16, &[1, 1, 128], vec![1.0; 128])?;
+    fixture.edit(lab, |side, key, row| match (side, key) {
+        (0, 0) => row.fill(-448.0),
+        (0, _) => row.fill(-512.0),
+        (_, 0) => row.fill(0.75),
+        _ => {}
+    })?;
+    fixture.for_each_algorithm(lab, |lab, fixture| {
+        let out = fixture.solve(lab)?.out.values()?;
+        lab.check_equal("out", &out, &[0.75; 128])
+    })
+}
+
+/// The oracle demands exactly 0 and -inf for rows with no keys.
+pub fn rows_without_keys(lab: &mut Lab) -> Result<()> {
+    let bucket = [9, 9, 9, 9, 9, 0, 0, 0].map(|keys| [1, keys]);
+    Fixture::new(lab, Problem::new([2, 1], &[[34, 1]]))?.verify(lab)?;
+    Fixture::new(lab, Problem::new([2, 1], &[[3, 0]]))?.verify(lab)?;
+    Fixture::new(lab, Problem { form: Form::Table, ..Problem::new([4, 1], &bucket) })?.verify(lab)
+}
+
+/// Q, K and V are slices of one buffer's rows.
+pub fn fused_buffer(lab: &mut Lab) -> Result<()> {
+    let (tokens, dim) = (40, 128);
+    let problem = Problem::new([4, 2], &[[33, 33], [7, 7]]).ragged();
+    let pages = Pages::deal(&problem, &mut lab.rng, 0);
+    Fixture::with_pages(lab, problem, pages)?.for_each_algorithm(lab, |lab, fixture| {
+        let (packed, table) = (fixture.solve(lab)?.out.values()?, fixture.pages.table(&fixture.problem));
+        for start in [0, 1] {
+            let mut buffer = Tensor::zeros(&lab.device, DType::BF16, &[tokens, 8 * dim + 8])?;
+            let heads = buffer.view_mut().narrow(1, start..start + 8 * dim)?.reshape(&[tokens, 8, dim])?;
+            let (q, k, v) = (heads.narrow(1, 0..4)?, heads.narrow(1, 4..6)?, heads.narrow(1, 6..8)?);
+            let side = |side| fixture.pool.view().select(0, side)?.select(1, 0);
+            let (mut attention, mut outputs) = (fixture.problem.spec().plan(&lab.device)?, fixture.outputs(lab)?);
+            let result = lab.run(|s| {
+                [(fixture.queries.view(), q), (side(0)?, k), (side(1)?, v)]
+                    .iter()
+                    .try_for_each(|&(from, to)| s.copy(from, to))?;
+                attention.update(s, table.batch()?)?;
+                attention.run(s, q, &KvCache::ragged(k, v)?, outputs.out.view_mut())
+            });
+            if start == 0 || lab.device.is_cpu() {
+                result?;
+                lab.check_equal("out", &outputs.out.values()?, &packed)?;
+            } else {
+                expect_invalid(result, "queries")?;
+                outputs.out.expect_untouched()?;
+            }
+        }
+        Ok(())
+    })
+}
+
+/// K and V of over 8 GiB each, with the pages moved beyond elements 2^31 and 2^32.
+pub fn high_pages(lab: &mut Lab) -> Result<()> {
+    let mut fixture = Fixture::new(lab, Problem::new([8, 8], &[[1, 500], [150, 150]]))?;
+    let (low_pages, page_elements) = (fixture.pages.pool, 16 * 8 * 128);
+    let pool_pages = (1 << 32) / page_elements + low_pages;
+    let mut pool = Tensor::zeros(&lab.device, DType::BF16, &fixture.problem.pool_shape(pool_pages))?;
+    fixture.for_each_algorithm(lab, |lab, fixture| {
+        let low = fixture.solve(lab)?.out.values()?;
+        for first in [(1 << 31) / page_elements, (1 << 32) / page_elements] {
+            let moved = |pages: &Vec<i32>| pages.iter().map(|page| page + first as i32).collect();
+            let pages = Pages { of_request: fixture.pages.of_request.iter().map(moved).collect(), pool: pool_pages };
+            let table = pages.table(&fixture.problem).upload(lab)?;
+            let (mut attention, mut outputs) = (fixture.problem.spec().plan(&lab.device)?, fixture.outputs(lab)?);
+            lab.run(|s| {
+                s.copy(fixture.pool.view(), pool.view_mut().narrow(1, first..first + low_pages)?)?;
+                attention.update(s, table.batch()?)?;
+                attention.run(
+                    s,
+                    fixture.queries.view(),
+                    &fixture.problem.cache(pool.view())?,
+                    outputs.out.view_mut(),
+                )?;
+                (0..2).try_for_each(|side| {
+                    s.fill_bytes(pool.view_mut().select(0, side)?.narrow(0, first..first + low_pages)?, 0)
+                })
+            })?;
+            lab.check_equal("out", &outputs.out.values()?, &low)?;
+        }
+        Ok(())
+    })
+}
+
+/// Splits are merged by whichever block finishes last, and the bits must not show which.
+pub fn repeatable(lab: &mut Lab) -> Result<()> {
+    Fixture::new(lab, mixed(lab))?.for_each_algorithm(lab, |lab, fixture| {
+        let first = fixture.solve(lab)?.out.values()?;
+        (0..lab.sized(1, 20)).try_for_each(|_| {
+            let again = fixture.solve(lab)?.out.values()?;
+            lab.check_equal("out", &again, &first)
+        })
+    })
+}
+
+/// A decode request gives the same bits alone, and at any slot of any batch.
+pub fn batch_invariant(lab: &mut Lab) -> Result<()> {
+    let [long, other] = lab.sized([1100, 70], [9000, 3000]);
+    let problem = Problem { invariant: true, dim: 64, ..Problem::new([4, 1], &[[1, long], [1, other], [20, other]]) };
+    let mut fixture = Fixture::new(lab, problem.clone())?;
+    fixture.verify(lab)?;
+    let (pages, row) = (fixture.pages.clone(), 4 * 64);
+    let own = fixture.queries.values[..row].to_vec();
+    let first = fixture.solve(lab)?.out.values()?[..row].to_vec();
+    for order in [vec![0], vec![2, 0], [vec![1; lab.sized(3, 200)], vec![0, 1]].concat()] {
+        fixture.problem.requests = order.iter().map(|&index| problem.requests[index]).collect();
+        fixture.pages.of_request = order.iter().map(|&index| pages.of_request[index].clone()).collect();
+        let before = order.iter().take_while(|&&index| index != 0).map(|&index| problem.requests[index][0]);
+        let (start, shape) = (before.sum::<usize>() * row, fixture.problem.query_shape());
+        let mut queries = lab.rng.normals(shape.iter().product(), 1.0);
+        queries[start..][..row].copy_from_slice(&own);
+        fixture.queries = lab.input(DType::BF16, &shape, queries)?;
+        let out = fixture.solve(lab)?.out.values()?;
+        lab.check_equal(&format!("among {}", order.len()), &out[start..][..row], &first)?;
+    }
+    Ok(())
+}

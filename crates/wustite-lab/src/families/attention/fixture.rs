@@ -1,0 +1,203 @@
+//! A problem with its data, and the f64 oracle.
+
+use std::f64::consts::LOG2_E;
+
+use rayon::prelude::*;
+use wustite::{Attention, AttentionAlgorithm, AttentionOptions, Batch, DType, KernelSet, Scope, bf16};
+
+use super::problem::Problem;
+use super::table::Pages;
+use crate::harness::accuracy::LSE;
+use crate::harness::{Input, Lab, Output, Result, ensure};
+
+/// Larger arrays repeat one block of noise, with no NaN in their unused slots.
+const MOST_DISTINCT: usize = 1 << 23;
+/// The length of the block that [`Lab::noise`] repeats.
+const PERIOD: usize = 131_071;
+/// The oracle's multiply-adds for one case. Past that, it checks a sample of the rows.
+const ORACLE_BUDGET: usize = 1 << 30;
+
+pub struct Fixture {
+    pub problem: Problem,
+    pub pages: Pages,
+    /// The `values` of each may be only the block that it repeats.
+    pub queries: Input,
+    pub pool: Input,
+    pub sinks: Input,
+}
+
+pub struct Outputs {
+    pub out: Output,
+    pub lse: Output,
+}
+
+fn repeating(lab: &mut Lab, shape: &[usize], scale: f32) -> Result<Input> {
+    let (tensor, mut block) = (lab.noise(DType::BF16, shape, scale)?, vec![bf16::ZERO; PERIOD]);
+    tensor.read(0, &mut block)?;
+    Ok(Input { tensor, values: block.iter().map(|value| value.to_f32()).collect() })
+}
+
+impl Fixture {
+    /// Page 0 belongs to nobody, and every slot that no query sees holds NaN.
+    pub fn new(lab: &mut Lab, problem: Problem) -> Result<Self> {
+        let pages = Pages::deal(&problem, &mut lab.rng, 1);
+        Self::with_pages(lab, problem, pages)
+    }
+
+    pub fn with_pages(lab: &mut Lab, problem: Problem, pages: Pages) -> Result<Self> {
+        let (query_shape, pool_shape) = (problem.query_shape(), problem.pool_shape(pages.pool));
+        let large = |shape: &[usize]| problem.dtype == DType::BF16 && shape.iter().product::<usize>() > MOST_DISTINCT;
+        let queries = if large(&query_shape) {
+            repeating(lab, &query_shape, problem.peak)?
+        } else {
+            lab.normal(problem.dtype, &query_shape, problem.peak)?
+        };
+        let pool = if large(&pool_shape) {
+            repeating(lab, &pool_shape, 1.0)?
+        } else {
+            let noise = lab.rng.normals(pool_shape.iter().product(), 1.0);
+            let mut values = vec![f32::NAN; noise.len()];
+            for (index, &request) in problem.requests.iter().enumerate() {
+                for key in problem.visible(request, 0).start..request[1] {
+                    for (side, head) in (0..2 * problem.heads[1]).map(|at| (at % 2, at / 2)) {
+                        let start = offset(&problem, &pages, index, side, key, head);
+                        values[start..][..problem.dim].copy_from_slice(&noise[start..][..problem.dim]);
+                    }
+                }
+            }
+            lab.input(problem.dtype, &pool_shape, values)?
+        };
+        let sinks = lab.normal(DType::F32, &[problem.heads[0]], 3.0)?;
+        Ok(Self { problem, pages, queries, pool, sinks })
+    }
+
+    /// Changes each key (side 0) and value (side 1) of request 0, given its side and its index.
+    pub fn edit(&mut self, lab: &Lab, change: impl Fn(usize, usize, &mut [f32])) -> Result<()> {
+        let (problem, mut values) = (&self.problem, std::mem::take(&mut self.pool.values));
+        for key in 0..self.pages.of_request[0].len() * problem.page_size {
+            for (side, head) in (0..2 * problem.heads[1]).map(|at| (at % 2, at / 2)) {
+                change(side, key, &mut values[offset(problem, &self.pages, 0, side, key, head)..][..problem.dim]);
+            }
+        }
+        self.pool = lab.input(problem.dtype, self.pool.tensor.shape(), values)?;
+        Ok(())
+    }
+
+    pub fn outputs(&self, lab: &mut Lab) -> Result<Outputs> {
+        let shape = self.queries.tensor.shape();
+        Ok(Outputs { out: lab.output(self.problem.dtype, shape)?, lse: lab.output(DType::F32, &shape[..2])? })
+    }
+
+    /// Poisons the outputs, plans the step and runs it.
+    pub fn step(
+        &self,
+        scope: &mut Scope<'_>,
+        attention: &mut Attention,
+        batch: Batch<'_>,
+        outputs: &mut Outputs,
+    ) -> wustite::Result<()> {
+        let (out, lse) = (outputs.out.fresh(scope)?, outputs.lse.fresh(scope)?);
+        let options = AttentionOptions::new().lse(lse);
+        let options = if self.problem.sinks { options.sinks(self.sinks.view()) } else { options };
+        attention.update(scope, batch)?;
+        attention.run_with(scope, self.queries.view(), &self.problem.cache(self.pool.view())?, out, options)
+    }
+
+    /// Runs it once, from metadata on the device.
+    pub fn solve(&self, lab: &mut Lab) -> Result<Outputs> {
+        let (mut attention, mut outputs) = (self.problem.spec().plan(&lab.device)?, self.outputs(lab)?);
+        let table = self.pages.table(&self.problem).upload(lab)?;
+        lab.run(|s| self.step(s, &mut attention, table.batch()?, &mut outputs))?;
+        Ok(outputs)
+    }
+
+    /// Calls `body` with the problem set to each algorithm that the device has.
+    pub fn for_each_algorithm(
+        &mut self,
+        lab: &mut Lab,
+        mut body: impl FnMut(&mut Lab, &mut Self) -> Result<()>,
+    ) -> Result<()> {
+        let both = [Some(AttentionAlgorithm::Warps), Some(AttentionAlgorithm::Warpgroups)];
+        let has_both = lab.device.info().kernel_set == Some(KernelSet::Hopper) && !self.problem.invariant;
+        for &algorithm in if has_both { &both[..] } else { &[None] } {
+            self.problem.algorithm = algorithm;
+            let name = algorithm.map_or(self.problem.to_string(), |algorithm| format!("{}, {algorithm}", self.problem));
+            lab.case(name, |lab| body(lab, self))?;
+        }
+        Ok(())
+    }
+
+    /// Checks every algorithm against the oracle.
+    pub fn verify(&mut self, lab: &mut Lab) -> Result<()> {
+        let expected = self.expected(lab);
+        self.for_each_algorithm(lab, |lab, fixture| expected.check(&fixture.solve(lab)?, lab))
+    }
+
+    /// The oracle's results for every row, or for a sample that includes the first and the last.
+    pub fn expected(&self, lab: &mut Lab) -> Expected {
+        let Problem { heads: [heads, _], dim, ref requests, .. } = self.problem;
+        let each = |(request, &[queries, _]): (usize, &[usize; 2])| (0..queries).map(move |index| (request, index));
+        let tokens: Vec<_> = requests.iter().enumerate().flat_map(each).collect();
+        let (total, work) = (tokens.len() * heads, self.problem.bytes_and_flops().1 / 2);
+        let rows: Vec<_> = if work <= ORACLE_BUDGET {
+            (0..total).collect()
+        } else {
+            (0..total * ORACLE_BUDGET / work).map(|_| lab.rng.in_range(0..total)).chain([0, total - 1]).collect()
+        };
+        let results = rows.par_iter().map(|&row| self.oracle(row, tokens[row / heads], row % heads));
+        let (out, lse): (Vec<_>, _) = results.unzip();
+        Expected { rows, out: out.concat(), lse, dim, len: total * dim }
+    }
+
+    /// The output and the log-sum-exp of one head of query `index` of a request.
+    fn oracle(&self, row: usize, (request, index): (usize, usize), head: usize) -> (Vec<f64>, f64) {
+        let problem = &self.problem;
+        let vector = |input: &'_ Input, start: usize| {
+            let from_start = input.values[start % input.values.len()..].iter().chain(&input.values);
+            from_start.take(problem.dim).map(|&value| f64::from(value)).collect::<Vec<_>>()
+        };
+        let kv_head = head / (problem.heads[0] / problem.heads[1]);
+        let cached = |side, key| vector(&self.pool, offset(problem, &self.pages, request, side, key, kv_head));
+        let (query, keys) =
+            (vector(&self.queries, row * problem.dim), problem.visible(problem.requests[request], index));
+        let logit = |key| {
+            let plain = query.iter().zip(cached(0, key)).map(|(q, k)| q * k).sum::<f64>() / (problem.dim as f64).sqrt();
+            problem.soft_cap.map_or(plain, |cap| f64::from(cap) * (plain / f64::from(cap)).tanh())
+        };
+        let sink = problem.sinks.then(|| f64::from(self.sinks.values[head]));
+        let logits: Vec<_> = keys.clone().map(logit).chain(sink).collect();
+        let top = logits.iter().copied().fold(f64::NEG_INFINITY, f64::max);
+        let lse = top + logits.iter().map(|logit| (logit - top).exp()).sum::<f64>().ln();
+        let mut out = vec![0.0; problem.dim];
+        for (key, logit) in keys.zip(logits) {
+            let weight = (logit - lse).exp();
+            out.iter_mut().zip(cached(1, key)).for_each(|(sum, value)| *sum += weight * value);
+        }
+        (out, if problem.base_2 { lse * LOG2_E } else { lse })
+    }
+}
+
+fn offset(problem: &Problem, pages: &Pages, request: usize, side: usize, key: usize, head: usize) -> usize {
+    let page = pages.of_request[request][key / problem.page_size] as usize;
+    problem.pool_offset(pages.pool, side, page, key % problem.page_size, head)
+}
+
+pub struct Expected {
+    rows: Vec<usize>,
+    out: Vec<f64>,
+    lse: Vec<f64>,
+    dim: usize,
+    /// Elements in all the rows, sampled or not.
+    len: usize,
+}
+
+impl Expected {
+    pub fn check(&self, outputs: &Outputs, lab: &mut Lab) -> Result<()> {
+        let (out, lse) = (outputs.out.values()?, outputs.lse.values()?);
+        let unwritten = out[..self.len].par_iter().position_first(|value| !value.is_finite());
+        ensure!(unwritten.is_none(), "row {:?} is not finite", unwritten.map(|at| at / self.dim));
+        let sample: Vec<_> = self.rows.iter().flat_map(|row| &out[row * self.dim..][..self.dim]).copied().collect();
+        lab.check_l2("out", &sample, &self.out, self.dim)?;
+        lab.check_absolute("lse", &self.rows.iter().map(|&row| lse[row]).collect::<Vec<_>>(), &self.lse, LSE)
+    }
+}

@@ -1,0 +1,49 @@
+//! Attention, and the merge of its states.
+
+mod accuracy;
+mod edges;
+mod fixture;
+mod problem;
+mod refusals;
+mod states;
+mod steps;
+mod table;
+mod timing;
+
+pub use self::timing::benches;
+use crate::harness::{Gate, Level};
+
+pub fn gates() -> Vec<Gate> {
+    let also_in_graph = [
+        Gate::device("attention/decode", accuracy::decode),
+        Gate::device("attention/mixed", accuracy::mixed_batch).both_sets(),
+        Gate::device("attention/batch-invariant", edges::batch_invariant),
+        Gate::device("attention/bad-metadata", refusals::metadata),
+        Gate::device("attention/merge-states", states::merge),
+    ];
+    let others = [
+        Gate::device("attention/prefill", accuracy::prefill),
+        Gate::device("attention/types-and-head-sizes", accuracy::types_and_head_sizes),
+        Gate::device("attention/groups", accuracy::groups),
+        Gate::device("attention/layouts", accuracy::layouts),
+        Gate::device("attention/shared-pages", accuracy::shared_pages),
+        Gate::device("attention/options", accuracy::options),
+        Gate::device("attention/many-requests", accuracy::many_requests),
+        Gate::device("attention/sweep", accuracy::sweep),
+        Gate::device("attention/workloads", accuracy::workloads).large_only(),
+        Gate::device("attention/unused-slots", edges::unused_slots),
+        Gate::device("attention/very-negative-scores", edges::very_negative_scores),
+        Gate::device("attention/rows-without-keys", edges::rows_without_keys),
+        Gate::device("attention/fused-buffer", edges::fused_buffer),
+        Gate::device("attention/high-pages", edges::high_pages).large_only(),
+        Gate::device("attention/repeatable", edges::repeatable).gpu_only(),
+        Gate::device("attention/bad-arguments", refusals::arguments),
+        Gate::device("attention/workspace", refusals::workspace).kernels_only(),
+        Gate::new(Level::Lifecycle, "attention/unseen-step", refusals::unseen_step).kernels_only(),
+        Gate::new(Level::Lifecycle, "attention/queued-steps", steps::queued_steps),
+        Gate::new(Level::Graph, "attention/shrinking-batch", steps::shrinking_batch),
+        Gate::new(Level::Graph, "attention/changing-lengths", steps::changing_lengths),
+    ];
+    let in_graph = also_in_graph.each_ref().map(Gate::in_graph);
+    also_in_graph.into_iter().chain(others).chain(in_graph).collect()
+}

@@ -1,0 +1,165 @@
+//! Launching the attention kernels.
+
+use std::f32::consts::{LN_2, LOG2_E};
+use std::sync::Arc;
+
+use wustite_kernels::attention::params::{Heads, Params};
+use wustite_kernels::attention::planner::{self, PlanParams};
+use wustite_kernels::attention::request::Metadata;
+use wustite_kernels::attention::warpgroups::{BOX_KEYS, MappedParams};
+use wustite_kernels::attention::{self as kernels};
+use wustite_kernels::common::status::Status;
+use wustite_simt::tma::{MapLayout, TensorMap};
+use wustite_simt::{Divisor, Global};
+
+use super::schedule::Schedule;
+use super::{Arguments, AttentionAlgorithm, AttentionSpec};
+use crate::rows::MAX_COUNT;
+use crate::runtime::Function;
+use crate::{DType, Device, Error, Result, Scope, Tensor};
+
+/// The driver's limit on a tensor map's strides.
+const MAX_MAP_STRIDE: u64 = 1 << 40;
+
+#[derive(Debug)]
+pub(super) enum WorkKernel {
+    Warps(Function<Params>),
+    Warpgroups(Function<MappedParams>),
+}
+
+#[derive(Debug)]
+pub(super) struct Gpu {
+    pub schedule: Schedule,
+    planner: Function<PlanParams>,
+    pub work: WorkKernel,
+}
+
+impl Gpu {
+    pub fn new(spec: &AttentionSpec, schedule: Schedule, workspace: &mut Tensor) -> Result<Self> {
+        let (needed, given) = (schedule.layout.bytes, workspace.bytes());
+        if given < needed {
+            return Err(Error::WorkspaceTooSmall { needed, given });
+        }
+        if !workspace.view().address().is_multiple_of(16) {
+            return Err(Error::argument("workspace", "must be aligned to 16 bytes"));
+        }
+        if Arc::strong_count(&workspace.storage) > 1 {
+            // A graph that holds it could overwrite what the plan has checked.
+            return Err(Error::InFlight { argument: "workspace" });
+        }
+        // A run may reach the device before any update does, as when the update was captured and not yet replayed.
+        workspace.write_bytes(0, &vec![0; schedule.layout.control_bytes()])?;
+        let (warps, warpgroups) = match (spec.dtype, spec.head_dim) {
+            (DType::BF16, 64) => (&kernels::attend_warps_bf16_64, &kernels::attend_warpgroups_bf16_64),
+            (DType::BF16, 128) => (&kernels::attend_warps_bf16_128, &kernels::attend_warpgroups_bf16_128),
+            (DType::BF16, _) => (&kernels::attend_warps_bf16_256, &kernels::attend_warpgroups_bf16_256),
+            (_, 64) => (&kernels::attend_warps_f16_64, &kernels::attend_warpgroups_f16_64),
+            (_, 128) => (&kernels::attend_warps_f16_128, &kernels::attend_warpgroups_f16_128),
+            (_, _) => (&kernels::attend_warps_f16_256, &kernels::attend_warpgroups_f16_256),
+        };
+        let device = workspace.device();
+        let work = match schedule.algorithm {
+            AttentionAlgorithm::Warps => WorkKernel::Warps(device.function(warps, schedule.shared_bytes)?),
+            AttentionAlgorithm::Warpgroups => {
+                WorkKernel::Warpgroups(device.function(warpgroups, schedule.shared_bytes)?)
+            }
+        };
+        let planning_bytes = planner::shared_bytes(schedule.workers, spec.max_requests as u32);
+        Ok(Self { schedule, planner: device.function(&kernels::plan_attention, planning_bytes)?, work })
+    }
+
+    /// # Safety
+    /// The metadata and this plan's workspace are admitted, and the metadata is within the spec's capacity.
+    pub unsafe fn update(
+        &self,
+        scope: &mut Scope<'_>,
+        spec: &AttentionSpec,
+        workspace: Global<u8>,
+        metadata: Metadata,
+    ) -> Result<()> {
+        let schedule = &self.schedule;
+        let params = PlanParams {
+            metadata,
+            workspace: schedule.layout.at(workspace),
+            status: scope.status()?,
+            workers: Divisor::new(schedule.workers),
+            kv_heads: Divisor::new(spec.kv_heads as u32),
+            group: Divisor::new(spec.group() as u32),
+            mask: spec.mask(),
+            costs: schedule.costs,
+            block_shift: schedule.block_keys.ilog2(),
+            tile_shift: schedule.tile_rows.ilog2(),
+            narrow_blocks: schedule.narrow_blocks,
+            invariant: spec.batch_invariant.into(),
+            slots: schedule.slots,
+        };
+        // SAFETY: the kernel checks each offset before it follows it, and the workspace is sized for the capacity.
+        unsafe { scope.launch(&self.planner, [schedule.planning_blocks, 1], &params) }
+    }
+
+    /// # Safety
+    /// The arguments and this plan's workspace are admitted, and the arguments have the spec's shapes.
+    pub unsafe fn run(
+        &self,
+        scope: &mut Scope<'_>,
+        spec: &AttentionSpec,
+        workspace: Global<u8>,
+        arguments: &Arguments,
+        status: Status,
+    ) -> Result<()> {
+        let Arguments { queries, out, lse, keys, values, page_stride, sinks, .. } = *arguments;
+        let keys =
+            Heads { token_stride: if spec.page_size.is_some() { keys.token_stride } else { page_stride }, ..keys };
+        let params = Params {
+            queries,
+            out,
+            lse,
+            keys,
+            values,
+            page_stride,
+            sinks,
+            workspace: self.schedule.layout.at(workspace),
+            status,
+            group: Divisor::new(spec.group() as u32),
+            page_size: Divisor::new(spec.page_size.unwrap_or(1) as u32),
+            mask: spec.mask(),
+            tokens: arguments.tokens.min(MAX_COUNT) as u32,
+            pool_pages: arguments.pool.min(MAX_COUNT) as u32,
+            slot_rows: self.schedule.slot_rows,
+            scale: spec.soft_cap.unwrap_or(spec.scale) * LOG2_E,
+            cap_scale: spec.soft_cap.map_or(0.0, |cap| spec.scale / cap),
+            lse_scale: if spec.lse_base_2 { 1.0 } else { LN_2 },
+        };
+        let grid = [self.schedule.workers, 1];
+        // SAFETY: the kernels follow only what the planning kernel checked, and do nothing unless `tokens` and
+        // `pool_pages` cover what it checked against.
+        unsafe {
+            match &self.work {
+                WorkKernel::Warps(function) => scope.launch(function, grid, &params),
+                WorkKernel::Warpgroups(function) => {
+                    let maps = tensor_maps(scope.device(), spec, &params)?;
+                    let all = MappedParams { maps: maps.unwrap_or_default(), params, mapped: maps.is_some().into() };
+                    scope.launch(function, grid, &all)
+                }
+            }
+        }
+    }
+}
+
+/// The maps of the keys and of the values, if whole boxes fit in the pages.
+fn tensor_maps(device: &Device, spec: &AttentionSpec, params: &Params) -> Result<Option<[TensorMap; 2]>> {
+    let pool = u64::from(params.pool_pages);
+    let (tokens, pages) = spec.page_size.map_or((pool, 1), |size| (size as u64, pool));
+    let sizes = [spec.head_dim as u64, tokens, spec.kv_heads as u64, pages];
+    let strides = [params.keys.token_stride, params.keys.head_stride, params.page_stride];
+    // A dimension of one element may have any stride, but the driver checks it all the same.
+    let strides = std::array::from_fn(|dim| if sizes[dim + 1] > 1 { strides[dim] } else { 2 * sizes[0] });
+    let boxes_fit = spec.page_size.map_or(tokens >= BOX_KEYS.into(), |size| size.is_multiple_of(BOX_KEYS as usize));
+    if !boxes_fit || pool == 0 || strides.iter().any(|stride| !(1..MAX_MAP_STRIDE).contains(stride)) {
+        return Ok(None);
+    }
+    let encode = |base: Global<u8>| {
+        device.tensor_map(&MapLayout { address: base.address(), sizes, strides, box_sizes: [64, BOX_KEYS, 1, 1] })
+    };
+    Ok(Some([encode(params.keys.base)?, encode(params.values)?]))
+}

@@ -1,0 +1,246 @@
+//! Attention over a KV cache: one operator for decode, prefill and any mix.
+
+mod batch;
+mod cpu;
+mod gpu;
+mod schedule;
+mod spec;
+mod states;
+
+use std::fmt;
+
+use wustite_kernels::attention::params::Heads;
+use wustite_kernels::common::status::Status;
+use wustite_simt::Global;
+
+pub use self::batch::Batch;
+use self::cpu::Cpu;
+use self::gpu::Gpu;
+use self::schedule::Schedule;
+pub use self::spec::{AttentionAlgorithm, AttentionSpec};
+pub use self::states::{AttentionState, StateMerge, StateMergeSpec};
+use crate::tensor::check::{ANY, expect_disjoint};
+use crate::{DType, Error, KvCache, Result, Scope, Tensor, View};
+
+/// Planned attention: [`update`](Self::update) once for each step, then [`run`](Self::run) for each layer.
+///
+/// Neither allocates or waits for the device, and both can be captured. A captured update reads its metadata anew
+/// at each replay, so one graph serves any batch within the capacity.
+#[derive(Debug)]
+pub struct Attention {
+    spec: AttentionSpec,
+    workspace: Tensor,
+    backend: Backend,
+    step: Option<Step>,
+    /// Once a graph holds the workspace, the device may have a step other than the one that the host saw last.
+    captured: bool,
+}
+
+#[derive(Debug)]
+enum Backend {
+    Cpu(Cpu),
+    Gpu(Gpu),
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Step {
+    pool: usize,
+    /// Known only if the metadata was on the host.
+    tokens: Option<usize>,
+}
+
+/// The optional arguments of [`Attention::run_with`].
+#[derive(Clone, Copy, Debug, Default)]
+#[must_use]
+pub struct AttentionOptions<'a> {
+    lse: Option<View<'a>>,
+    sinks: Option<View<'a>>,
+}
+
+impl<'a> AttentionOptions<'a> {
+    /// None of them.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Writes each row's log-sum-exp, its sink included, to F32 `[tokens, query_heads]`.
+    pub fn lse(self, lse: View<'a>) -> Self {
+        Self { lse: Some(lse), ..self }
+    }
+
+    /// F32 `[query_heads]`: for each head, the logit of one more key, whose value is zero. It is neither scaled nor
+    /// capped.
+    pub fn sinks(self, sinks: View<'a>) -> Self {
+        Self { sinks: Some(sinks), ..self }
+    }
+}
+
+/// A run's admitted arguments.
+#[derive(Clone, Copy)]
+struct Arguments {
+    queries: Heads,
+    out: Heads,
+    lse: Heads,
+    /// Within one page.
+    keys: Heads,
+    values: Global<u8>,
+    page_stride: u64,
+    sinks: Global<f32>,
+    tokens: usize,
+    pool: usize,
+}
+
+const ABSENT: Heads = Heads { base: Global::NULL, token_stride: 0, head_stride: 0 };
+
+/// `view` has its tokens in dimension `dim`, and its heads in the next.
+fn heads(base: Global<u8>, view: &View<'_>, dim: usize) -> Heads {
+    let bytes = |dim: usize| (view.strides()[dim] * view.dtype().size()) as u64;
+    Heads { base, token_stride: bytes(dim), head_stride: bytes(dim + 1) }
+}
+
+impl Attention {
+    fn new(spec: AttentionSpec, schedule: Option<Schedule>, mut workspace: Tensor) -> Result<Self> {
+        let backend = match schedule {
+            Some(schedule) => Backend::Gpu(Gpu::new(&spec, schedule, &mut workspace)?),
+            None => Backend::Cpu(Cpu::default()),
+        };
+        Ok(Self { spec, workspace, backend, step: None, captured: false })
+    }
+
+    /// The algorithm that runs; none on the CPU.
+    pub fn algorithm(&self) -> Option<AttentionAlgorithm> {
+        match &self.backend {
+            Backend::Cpu(_) => None,
+            Backend::Gpu(gpu) => Some(gpu.schedule.algorithm),
+        }
+    }
+
+    fn admit_workspace(&mut self, scope: &mut Scope<'_>) -> Result<Global<u8>> {
+        scope.expect_device(self.workspace.device())?;
+        self.captured |= scope.is_capturing();
+        scope.write("workspace", &self.workspace.view_mut())
+    }
+
+    /// Checks a step's metadata, keeps a copy of it, and divides the work for the runs that follow.
+    ///
+    /// If all of it is on the host, a rejection comes at once. Otherwise it comes when the scope settles, and the
+    /// step's runs write nothing.
+    pub fn update(&mut self, scope: &mut Scope<'_>, batch: Batch<'_>) -> Result<()> {
+        self.step = None;
+        let workspace = self.admit_workspace(scope)?;
+        let metadata = batch.admit(scope, &self.spec)?;
+        // SAFETY: all is admitted and within the capacity, and the host reads only metadata that came from it.
+        let tokens = unsafe {
+            match &mut self.backend {
+                Backend::Cpu(cpu) => Some(cpu.update(&metadata)?),
+                Backend::Gpu(gpu) => {
+                    let tokens = batch.is_on_host().then(|| batch::check_on_host(&metadata, |_, _| {})).transpose()?;
+                    gpu.update(scope, &self.spec, workspace, metadata)?;
+                    tokens
+                }
+            }
+        };
+        self.step = Some(Step { pool: batch.pool, tokens });
+        Ok(())
+    }
+
+    /// Attends for one layer. `queries` and `out` are `[tokens, query_heads, head_dim]`.
+    ///
+    /// On a GPU, every head of them and of the cache starts on a multiple of 16 bytes. Keys and values have the same
+    /// strides. Rows of `out` that belong to no request are left as they are.
+    pub fn run(&mut self, scope: &mut Scope<'_>, queries: View<'_>, cache: &KvCache<'_>, out: View<'_>) -> Result<()> {
+        self.run_with(scope, queries, cache, out, AttentionOptions::new())
+    }
+
+    /// [`run`](Self::run), with sinks or a log-sum-exp.
+    pub fn run_with(
+        &mut self,
+        scope: &mut Scope<'_>,
+        queries: View<'_>,
+        cache: &KvCache<'_>,
+        out: View<'_>,
+        options: AttentionOptions<'_>,
+    ) -> Result<()> {
+        let workspace = self.admit_workspace(scope)?;
+        let step = self.step.ok_or_else(|| Error::argument("attention", "has no step: `update` must succeed first"))?;
+        let arguments = self.admit(scope, &queries, cache, &out, &options)?;
+        if arguments.pool < step.pool {
+            let problem = format!("has {} pages, but the step was planned for {}", arguments.pool, step.pool);
+            return Err(Error::argument("cache", problem));
+        }
+        if let Some(tokens) = step.tokens.filter(|&tokens| arguments.tokens < tokens) {
+            return Err(Error::argument(
+                "queries",
+                format!("has {} tokens, but the step has {tokens}", arguments.tokens),
+            ));
+        }
+        match &self.backend {
+            // SAFETY: the arguments are admitted, and were just checked against the step.
+            Backend::Cpu(cpu) => unsafe { cpu.run(&self.spec, &arguments) },
+            Backend::Gpu(gpu) => {
+                let proved = !self.captured && step.tokens.unwrap_or(self.spec.max_tokens) <= arguments.tokens;
+                let status = if proved { Status(Global::NULL) } else { scope.status()? };
+                // SAFETY: the arguments and the workspace are admitted.
+                unsafe { gpu.run(scope, &self.spec, workspace, &arguments, status)? };
+            }
+        }
+        Ok(())
+    }
+
+    fn admit(
+        &self,
+        scope: &mut Scope<'_>,
+        queries: &View<'_>,
+        KvCache { keys, values }: &KvCache<'_>,
+        out: &View<'_>,
+        AttentionOptions { lse, sinks }: &AttentionOptions<'_>,
+    ) -> Result<Arguments> {
+        let AttentionSpec { dtype, query_heads, kv_heads, head_dim, page_size, .. } = self.spec;
+        let shape @ [tokens, ..] = queries.expect("queries", dtype, [ANY, query_heads, head_dim])?;
+        out.expect("out", dtype, shape)?;
+        let [pool, ..] = keys.expect("cache", dtype, [ANY, page_size.unwrap_or(1), kv_heads, head_dim])?;
+        if (0..3).any(|dim| keys.shape()[dim] > 1 && keys.strides()[dim] != values.strides()[dim]) {
+            return Err(Error::argument(
+                "values",
+                format!("is {values:?}, but must have the keys' {:?}", keys.strides()),
+            ));
+        }
+        let views = [("out", out), ("queries", queries), ("keys", keys), ("values", values)];
+        let alignment = if scope.device().is_cpu() { 1 } else { 16 };
+        views.iter().try_for_each(|(name, view)| view.expect_aligned_rows(name, alignment))?;
+        expect_disjoint(&views[..1], &views[1..])?;
+        let mut arguments = Arguments {
+            queries: heads(scope.read("queries", queries)?, queries, 0),
+            out: heads(scope.write("out", out)?, out, 0),
+            lse: ABSENT,
+            keys: heads(scope.read("keys", keys)?, keys, 1),
+            values: scope.read("values", values)?,
+            page_stride: (keys.strides()[0] * dtype.size()) as u64,
+            sinks: Global::NULL,
+            tokens,
+            pool,
+        };
+        if let Some(lse) = lse {
+            lse.expect("lse", DType::F32, [tokens, query_heads])?;
+            expect_disjoint(&[("lse", lse)], &views)?;
+            arguments.lse = heads(scope.write("lse", lse)?, lse, 0);
+        }
+        if let Some(sinks) = sinks {
+            expect_disjoint(&[("out", out)], &[("sinks", sinks)])?;
+            lse.iter().try_for_each(|lse| expect_disjoint(&[("lse", lse)], &[("sinks", sinks)]))?;
+            arguments.sinks = scope.read_vector("sinks", sinks, query_heads)?;
+        }
+        Ok(arguments)
+    }
+}
+
+impl fmt::Display for Attention {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let AttentionSpec { dtype, query_heads, kv_heads, head_dim, .. } = self.spec;
+        write!(f, "attention, {dtype}, {query_heads}/{kv_heads} heads of {head_dim}, on {}", self.workspace.device())?;
+        let Backend::Gpu(Gpu { schedule, .. }) = &self.backend else { return Ok(()) };
+        let Schedule { algorithm, workers, tile_rows, block_keys, layout, .. } = schedule;
+        write!(f, ": {algorithm}, {workers} workers, tiles of up to {tile_rows} rows by {block_keys} keys")?;
+        write!(f, ", {} bytes of workspace", layout.bytes)
+    }
+}

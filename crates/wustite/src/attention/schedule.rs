@@ -1,0 +1,164 @@
+//! The choice of kernel, grid and workspace: a pure function of the spec and the device.
+
+use wustite_kernels::attention::planner::{self, Costs, FIXED_PARTS};
+use wustite_kernels::attention::work::{COUNTERS_PER_SLOT, HEADER_WORDS, Piece, Workspace};
+use wustite_kernels::attention::{warpgroups, warps};
+use wustite_simt::Global;
+
+use super::{AttentionAlgorithm, AttentionSpec};
+use crate::{DeviceInfo, Error, KernelSet, Result};
+
+/// With fewer query rows in a step than this, the warpgroup kernel's slower start outweighs its faster products.
+const LEAST_WARPGROUP_ROWS: usize = 2048;
+
+/// Page ids for each planning block that checks them.
+const IDS_PER_BLOCK: usize = 2048;
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Schedule {
+    pub algorithm: AttentionAlgorithm,
+    pub workers: u32,
+    pub shared_bytes: u32,
+    pub tile_rows: u32,
+    pub block_keys: u32,
+    pub costs: Costs,
+    pub narrow_blocks: u32,
+    pub planning_blocks: u32,
+    pub slots: u32,
+    pub slot_rows: u32,
+    pub layout: Layout,
+}
+
+/// Where each part of the workspace starts, in the order of [`Workspace`].
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Layout {
+    starts: [usize; 6],
+    paged: bool,
+    pub bytes: usize,
+}
+
+impl Layout {
+    pub fn at(&self, base: Global<u8>) -> Workspace {
+        let part = |index: usize| base.offset(self.starts[index] as u64);
+        Workspace {
+            header: part(0).cast(),
+            pieces: part(1).cast(),
+            page_ids: if self.paged { part(2).cast() } else { Global::NULL },
+            counters: part(3).cast(),
+            partial_lse: part(4).cast(),
+            partial_out: part(5).cast(),
+        }
+    }
+
+    /// The bytes from the start that make an empty step when they are zero.
+    pub fn control_bytes(&self) -> usize {
+        self.starts[2]
+    }
+}
+
+fn knob(name: &str, default: u32) -> u32 {
+    std::env::var(format!("KNOB_{name}")).ok().and_then(|value| value.parse().ok()).unwrap_or(default)
+}
+
+impl Schedule {
+    pub fn new(spec: &AttentionSpec, device: &DeviceInfo) -> Result<Self> {
+        let dim = spec.head_dim as u32;
+        if ![64, 128, 256].contains(&dim) {
+            return Err(Error::Unsupported(format!("attention on a GPU takes head sizes 64, 128 and 256, not {dim}")));
+        }
+        let algorithm = choose(spec, device)?;
+        let has_prompts = spec.max_tokens > spec.max_requests;
+        let (shared_bytes, tile_rows, block_keys, costs) = match algorithm {
+            AttentionAlgorithm::Warps => {
+                let costs = Costs {
+                    piece: knob("PIECE", 16),
+                    remainder_block: 16,
+                    split: knob("SPLIT", 32),
+                    part: knob("PART", 4),
+                };
+                (warps::SHARED_BYTES, warps::tile_rows(dim), warps::block_keys(dim), costs)
+            }
+            AttentionAlgorithm::Warpgroups => {
+                let costs = Costs {
+                    piece: knob("PIECE", 10),
+                    remainder_block: knob("REMAINDER", 10),
+                    split: knob("SPLIT", 14),
+                    part: knob("PART", 4),
+                };
+                (warpgroups::shared_bytes(dim), warpgroups::TILE_ROWS, warpgroups::block_keys(dim), costs)
+            }
+        };
+        // Four warps cannot keep an SM's tensor cores busy, so long prompts get two workers where they fit.
+        let doubled =
+            has_prompts && rows_in_step(spec) >= LEAST_WARPGROUP_ROWS && 2 * shared_bytes < device.shared_memory;
+        let workers = (device.multiprocessors * knob("PER_SM", if doubled { 2 } else { 1 })).min(planner::THREADS);
+        let planning_bytes = planner::shared_bytes(workers, spec.max_requests as u32);
+        if shared_bytes.max(planning_bytes) > device.shared_memory {
+            let (needed, limit) = (shared_bytes.max(planning_bytes), device.shared_memory);
+            return Err(Error::Unsupported(format!(
+                "this attention needs {needed} bytes of shared memory, of {limit}"
+            )));
+        }
+        let may_narrow = algorithm == AttentionAlgorithm::Warps && !spec.batch_invariant;
+        let least_rows = if may_narrow { warps::NARROW_ROWS } else { tile_rows } as usize;
+
+        let (group, requests) = (spec.group(), spec.max_requests);
+        let mut tiles = spec.kv_heads * (spec.max_tokens * group / least_rows + requests);
+        let (mut slots, mut slot_rows) = (2 * workers as usize, spec.max_tokens * group);
+        if spec.batch_invariant {
+            slots = requests * spec.kv_heads * group.div_ceil(tile_rows as usize) * FIXED_PARTS as usize;
+            (tiles, slot_rows) = (tiles + slots, group);
+        }
+        let slot_rows = slot_rows.min(tile_rows as usize);
+        let page_ids = spec.page_size.map_or(0, |_| spec.max_page_ids);
+        let sizes = [
+            4 * HEADER_WORDS as usize,
+            size_of::<Piece>() * (3 * workers as usize + tiles),
+            4 * page_ids,
+            4 * slots * COUNTERS_PER_SLOT as usize,
+            4 * slots * slot_rows,
+            2 * slots * slot_rows * spec.head_dim,
+        ];
+        let mut bytes = 0;
+        let starts = sizes.map(|size| {
+            let start = bytes;
+            bytes += size.next_multiple_of(128);
+            start
+        });
+        Ok(Self {
+            algorithm,
+            workers,
+            shared_bytes,
+            tile_rows,
+            block_keys,
+            costs,
+            narrow_blocks: if may_narrow { knob("NARROW", 3) * workers } else { 0 },
+            planning_blocks: (1 + page_ids.div_ceil(IDS_PER_BLOCK) as u32).min(planner::MAX_BLOCKS),
+            slots: slots as u32,
+            slot_rows: slot_rows as u32,
+            layout: Layout { starts, paged: spec.page_size.is_some(), bytes },
+        })
+    }
+}
+
+fn rows_in_step(spec: &AttentionSpec) -> usize {
+    spec.max_tokens * spec.query_heads
+}
+
+fn choose(spec: &AttentionSpec, device: &DeviceInfo) -> Result<AttentionAlgorithm> {
+    use AttentionAlgorithm::{Warpgroups, Warps};
+    let obstacle = match device.kernel_set {
+        _ if spec.batch_invariant => Some("in batch-invariant mode"),
+        Some(KernelSet::Hopper) => None,
+        _ => Some("in the portable kernel set"),
+    };
+    // If every request has a query, this is the most rows that one of them can have for a KV head.
+    let most_rows = (spec.max_tokens.saturating_sub(spec.max_requests) + 1) * spec.group();
+    let large = most_rows > warps::NARROW_ROWS as usize && rows_in_step(spec) >= LEAST_WARPGROUP_ROWS;
+    match (spec.algorithm, obstacle) {
+        (Some(Warpgroups), Some(obstacle)) => Err(Error::Unsupported(format!("the warpgroups algorithm {obstacle}"))),
+        (Some(algorithm), _) => Ok(algorithm),
+        (None, None) if large => Ok(Warpgroups),
+        (None, _) => Ok(Warps),
+    }
+}
