@@ -1,0 +1,32 @@
+//! The decode step alone, timed on the device.
+
+use std::io::Write;
+
+use anyhow::Result;
+use serde_json::json;
+use wustite_engine::{DecodeTimer, Options};
+
+use super::Args;
+use crate::output::OutputFile;
+use crate::setup::describe;
+
+pub fn run(args: &Args) -> Result<()> {
+    let json_file = OutputFile::check(args.json.as_deref())?;
+    let device = args.model.device()?;
+    let checkpoint = args.model.checkpoint_or_random(args.random_weights, args.seed)?;
+    let context = args.input_len.get();
+    let largest = args.bare_step.iter().max().map_or(1, |batch| batch.get());
+    let options = args.engine.apply(Options::new().max_sequences(largest).kv_cache_demand(largest, context));
+    let mut timer = DecodeTimer::new(&checkpoint, &device, &options)?;
+
+    let (mut out, mut rows) = (std::io::stdout().lock(), Vec::new());
+    writeln!(out, "{} on {}, context {context}", args.model.model, describe(&device))?;
+    for batch in &args.bare_step {
+        let microseconds = timer.time(batch.get(), context)?.as_secs_f64() * 1e6;
+        writeln!(out, "batch {batch:<4} {microseconds:>10.1} us")?;
+        rows.push(json!({ "batch": batch, "us": microseconds }));
+    }
+    json_file.write_json(
+        &json!({ "model": args.model.model, "device": describe(&device), "context": context, "steps": rows }),
+    )
+}

@@ -1,0 +1,188 @@
+//! `wustite generate`.
+
+use std::collections::HashMap;
+use std::io::Write;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use wustite_engine::{Detokenizer, Engine, Finish, Message, Options, Request, Token, read_text};
+
+use crate::output::OutputFile;
+use crate::setup::{EngineArgs, ModelArgs, SamplingArgs, describe};
+
+#[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("input").required(true))]
+pub struct Args {
+    /// The text to continue
+    #[arg(long, value_name = "TEXT", group = "input", allow_hyphen_values = true)]
+    prompt: Option<String>,
+    /// A file with one prompt on each line; answers come in the same order
+    #[arg(long, value_name = "FILE", group = "input")]
+    prompts: Option<PathBuf>,
+    /// Wrap each prompt in the model's chat template, as a user's message
+    #[arg(long)]
+    chat: bool,
+    /// The most tokens in each answer, which also ends where the context does
+    #[arg(long, value_name = "N", default_value_t = 256)]
+    max_tokens: usize,
+    /// Go on past the model's end tokens
+    #[arg(long)]
+    ignore_eos: bool,
+    /// Makes sampling repeatable [default: random]
+    #[arg(long, value_name = "S")]
+    seed: Option<u64>,
+    /// Write a JSON array that holds an array of generated ids for each prompt
+    #[arg(long, value_name = "FILE")]
+    output_token_ids: Option<PathBuf>,
+    /// Write the whole vocabulary's log-probabilities at every generated token, as little-endian F32
+    #[arg(long, value_name = "FILE")]
+    output_logprobs: Option<PathBuf>,
+    #[command(flatten)]
+    model: ModelArgs,
+    #[command(flatten)]
+    sampling: SamplingArgs,
+    #[command(flatten)]
+    engine: EngineArgs,
+}
+
+struct Prompt {
+    /// Where it came from, for errors.
+    origin: String,
+    text: String,
+}
+
+struct Answer {
+    origin: String,
+    detokenizer: Detokenizer,
+    /// Text that waits for the answers before it to end.
+    unprinted: String,
+    ids: Vec<u32>,
+    logprobs: Vec<f32>,
+    finish: Option<Finish>,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let prompts = read_prompts(args)?;
+    let ids_file = OutputFile::check(args.output_token_ids.as_deref())?;
+    let logprobs_file = OutputFile::check(args.output_logprobs.as_deref())?;
+    let device = args.model.device()?;
+    let checkpoint = args.model.checkpoint()?;
+    let tokenizer = checkpoint.tokenizer()?;
+    let sampling =
+        args.sampling.apply(checkpoint.default_sampling()).seed(args.seed.unwrap_or_else(|| fastrand::u64(..)));
+    let alternatives = if args.output_logprobs.is_some() { checkpoint.config().vocabulary } else { 0 };
+
+    // Every prompt is checked before the weights are loaded.
+    let limits = checkpoint.limits(&args.engine.apply(Options::new()))?;
+    let (mut requests, mut answers, mut longest) = (Vec::new(), Vec::new(), 0);
+    for Prompt { origin, text } in prompts {
+        ensure!(!text.is_empty(), "{origin}: the prompt is empty");
+        let ids =
+            if args.chat { tokenizer.encode_chat(&[Message::new("user", text)]) } else { tokenizer.encode(&text) };
+        let ids = ids.context(origin.clone())?;
+        let max_tokens = args.max_tokens.min(limits.max_sequence_tokens().saturating_sub(ids.len()).max(1));
+        longest = longest.max(ids.len() + max_tokens);
+        let detokenizer = tokenizer.detokenizer(&ids);
+        let request = Request::new(ids).max_tokens(max_tokens).sampling(sampling);
+        limits.check(&request).context(origin.clone())?;
+        requests.push(request.ignore_eos(args.ignore_eos).alternatives(alternatives));
+        let (unprinted, ids, logprobs, finish) = Default::default();
+        answers.push(Answer { origin, detokenizer, unprinted, ids, logprobs, finish });
+    }
+
+    let options = args.engine.apply(Options::new().max_sequences(requests.len().min(256))).max_context(longest);
+    let mut engine = Engine::new(&checkpoint, &device, &options)?;
+    eprintln!("{} on {}", args.model.model, describe(&device));
+    let outcome = stream_answers(&mut engine, &requests, &mut answers);
+
+    ids_file.write_json(&answers.iter().map(|answer| &answer.ids).collect::<Vec<_>>())?;
+    let mut logprobs = answers.iter().flat_map(|answer| &answer.logprobs);
+    logprobs_file.write(|file| logprobs.try_for_each(|value| file.write_all(&value.to_le_bytes())))?;
+    outcome?;
+    match answers.iter().find_map(|answer| answer.failure()) {
+        Some(failure) => bail!(failure),
+        None => Ok(()),
+    }
+}
+
+fn read_prompts(args: &Args) -> Result<Vec<Prompt>> {
+    let Some(path) = &args.prompts else {
+        return Ok(args.prompt.iter().map(|text| Prompt { origin: "--prompt".into(), text: text.clone() }).collect());
+    };
+    let text = read_text(path)?.replace("\r\n", "\n");
+    let lines = (1..).zip(text.split(['\n', '\r'])).filter(|(_, line)| !line.trim().is_empty());
+    let prompt = |(number, line): (usize, &str)| Prompt {
+        origin: format!("{}, line {number}", path.display()),
+        text: line.into(),
+    };
+    let prompts: Vec<Prompt> = lines.map(prompt).collect();
+    ensure!(!prompts.is_empty(), "{} holds no prompt", path.display());
+    Ok(prompts)
+}
+
+/// Prints the answers in order, each as soon as those before it have ended, and then the speed.
+fn stream_answers(engine: &mut Engine, requests: &[Request], answers: &mut [Answer]) -> Result<()> {
+    let mut index_of = HashMap::new();
+    for (index, request) in requests.iter().enumerate() {
+        index_of.insert(engine.add(request).context(answers[index].origin.clone())?, index);
+    }
+    let mut out = std::io::stdout().lock();
+    let (start, mut first_tokens, mut printing) = (Instant::now(), None::<(Duration, usize)>, 0);
+    while !engine.is_idle() {
+        let events = engine.step()?;
+        if !events.is_empty() {
+            first_tokens.get_or_insert((start.elapsed(), events.len()));
+        }
+        for event in events {
+            answers[index_of[&event.request]].extend(event.token, event.finish)?;
+        }
+        while let Some(answer) = answers.get_mut(printing) {
+            out.write_all(std::mem::take(&mut answer.unprinted).as_bytes())?;
+            if answer.finish.is_none() {
+                break;
+            }
+            printing += 1;
+        }
+        out.flush()?;
+    }
+
+    let (counts, (wait, first)) = (engine.statistics(), first_tokens.unwrap_or_default());
+    let speed = match counts.generated_tokens.saturating_sub(first as u64) {
+        0 => counts.generated_tokens as f64 / start.elapsed().as_secs_f64(),
+        later => later as f64 / (start.elapsed() - wait).as_secs_f64(),
+    };
+    eprintln!(
+        "{} prompt tokens, first token after {:.1} ms; {} generated, {speed:.1} tokens/s",
+        counts.prompt_tokens,
+        wait.as_secs_f64() * 1e3,
+        counts.generated_tokens
+    );
+    Ok(())
+}
+
+impl Answer {
+    fn extend(&mut self, token: Option<Token>, finish: Option<Finish>) -> Result<()> {
+        if let Some(mut token) = token {
+            self.ids.push(token.id);
+            token.alternatives.sort_unstable_by_key(|&(id, _)| id);
+            self.logprobs.extend(token.alternatives.iter().map(|&(_, logprob)| logprob));
+            if finish != Some(Finish::Stop) {
+                self.unprinted += &self.detokenizer.push(token.id)?;
+            }
+        }
+        if finish.is_some() {
+            self.unprinted += &self.detokenizer.finish()?;
+            self.unprinted.push('\n');
+            self.finish = finish;
+        }
+        Ok(())
+    }
+
+    fn failure(&self) -> Option<String> {
+        match &self.finish {
+            Some(Finish::Failed(reason)) => Some(format!("{}: {reason}", self.origin)),
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,41 @@
+//! The `wustite` program.
+
+mod bench;
+mod doctor;
+mod generate;
+mod output;
+mod setup;
+
+use std::io;
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// LLM inference on GPU kernels written in Rust.
+#[derive(Parser)]
+#[command(name = "wustite", version)]
+enum Command {
+    /// Continue a prompt, or answer it with --chat
+    Generate(generate::Args),
+    /// Measure throughput and latency on random prompts
+    Bench(bench::Args),
+    /// Report the driver, the GPUs, cuBLASLt and the kernels that would run
+    Doctor,
+}
+
+fn main() -> ExitCode {
+    let result = match Command::parse() {
+        Command::Generate(args) => generate::run(&args),
+        Command::Bench(args) => bench::run(&args),
+        Command::Doctor => doctor::run(),
+    };
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        // The reader has had enough, as with `| head`.
+        Err(error) if error.downcast_ref().map(io::Error::kind) == Some(io::ErrorKind::BrokenPipe) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}

@@ -1,0 +1,192 @@
+//! Flags that several commands share, and what they open.
+
+use std::path::Path;
+use std::str::FromStr;
+
+use anyhow::{Context, Result};
+use indicatif::{ProgressBar, ProgressStyle};
+use wustite::Device;
+use wustite::graph::Folding;
+use wustite_engine::{Checkpoint, Download, Options, Sampling};
+
+#[derive(clap::Args)]
+pub struct ModelArgs {
+    /// A Hugging Face id or a folder
+    #[arg(long, value_name = "ID|DIR", default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
+    pub model: String,
+    /// Where to run; auto takes the first GPU if there is one
+    #[arg(long, value_name = "auto|cpu|cuda[:N]", default_value = "auto")]
+    device: DeviceChoice,
+}
+
+#[derive(Clone, Copy)]
+enum DeviceChoice {
+    Auto,
+    Cpu,
+    Cuda(usize),
+}
+
+impl FromStr for DeviceChoice {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text {
+            "auto" => Ok(Self::Auto),
+            "cpu" => Ok(Self::Cpu),
+            "cuda" => Ok(Self::Cuda(0)),
+            _ => text
+                .strip_prefix("cuda:")
+                .and_then(|n| n.parse().ok())
+                .map(Self::Cuda)
+                .ok_or("give auto, cpu, cuda or cuda:N"),
+        }
+    }
+}
+
+impl ModelArgs {
+    pub fn device(&self) -> Result<Device> {
+        match self.device {
+            DeviceChoice::Cpu => Ok(Device::cpu()),
+            DeviceChoice::Cuda(ordinal) => Device::cuda(ordinal).with_context(|| format!("cannot open cuda:{ordinal}")),
+            DeviceChoice::Auto => Ok(Device::cuda(0).unwrap_or_else(|error| {
+                if !matches!(error, wustite::Error::NoDevice(_)) {
+                    eprintln!("warning: using the CPU, because the GPU cannot be used: {error}");
+                }
+                Device::cpu()
+            })),
+        }
+    }
+
+    /// Opens the model, and downloads it first if need be.
+    pub fn checkpoint(&self) -> Result<Checkpoint> {
+        let style =
+            ProgressStyle::with_template("{msg} [{bar:30}] {bytes}/{total_bytes}, {bytes_per_sec}, {eta} left")?;
+        let mut current: Option<ProgressBar> = None;
+        let show = |download: &Download<'_>| {
+            current.take_if(|bar| bar.message() != download.file);
+            let bar = current.get_or_insert_with(|| {
+                let bar = ProgressBar::no_length().with_style(style.clone().progress_chars("=> "));
+                if bar.is_hidden() {
+                    eprintln!("downloading {}", download.file);
+                }
+                bar.with_message(download.file.to_owned())
+            });
+            bar.set_length(download.total.unwrap_or(download.done));
+            bar.set_position(download.done);
+        };
+        Ok(Checkpoint::find(&self.model, show)?)
+    }
+
+    /// As [`Self::checkpoint`], but with seeded random weights if asked, or if the model is a lone config file.
+    pub fn checkpoint_or_random(&self, random: bool, seed: u64) -> Result<Checkpoint> {
+        if random || Path::new(&self.model).is_file() {
+            Ok(Checkpoint::random(&self.model, seed)?)
+        } else {
+            self.checkpoint()
+        }
+    }
+}
+
+/// The device, as the commands name it on standard error.
+pub fn describe(device: &Device) -> String {
+    let info = device.info();
+    match info.kernel_set {
+        Some(set) => format!("{device} ({}, {set} kernels)", info.name),
+        None => format!("{device} ({} threads)", info.multiprocessors),
+    }
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Engine")]
+pub struct EngineArgs {
+    /// The most sequences in a step [default: 256, or what the work needs]
+    #[arg(long, value_name = "N")]
+    max_num_seqs: Option<usize>,
+    /// The most tokens in a step; longer prompts run in chunks
+    #[arg(long, value_name = "N", default_value_t = 2048)]
+    max_num_batched_tokens: usize,
+    /// Shorten the model's context
+    #[arg(long, value_name = "N")]
+    max_model_len: Option<usize>,
+    /// The size of the KV cache [default: what the work needs, within free memory]
+    #[arg(long, value_name = "N")]
+    kv_cache_tokens: Option<usize>,
+    /// Do not reuse pages between prompts that start alike
+    #[arg(long)]
+    no_prefix_caching: bool,
+    /// Wait for each step before preparing the next
+    #[arg(long)]
+    no_overlap: bool,
+    /// Run norms, gating, residual adds and RoPE as separate kernels
+    #[arg(long)]
+    no_fusion: bool,
+    /// Launch decode steps kernel by kernel, without CUDA Graphs
+    #[arg(long)]
+    no_graphs: bool,
+    /// Which graphs share an executable
+    #[arg(long, value_name = "off|exact|coarse", default_value = "exact")]
+    graph_dedup: Folding,
+    /// Size a graph's launches by its row class, or by its bucket
+    #[arg(long, value_name = "class|bucket", default_value = "class", hide_possible_values = true)]
+    graph_launches: Launches,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Launches {
+    Class,
+    Bucket,
+}
+
+impl EngineArgs {
+    /// Lays the flags over a command's own defaults.
+    pub fn apply(&self, mut options: Options) -> Options {
+        if let Some(sequences) = self.max_num_seqs {
+            options = options.max_sequences(sequences);
+        }
+        if let Some(tokens) = self.max_model_len {
+            options = options.max_context(tokens);
+        }
+        if let Some(tokens) = self.kv_cache_tokens {
+            options = options.kv_cache_tokens(tokens);
+        }
+        if self.no_overlap {
+            options = options.overlap(false);
+        }
+        options
+            .max_batched_tokens(self.max_num_batched_tokens)
+            .prefix_caching(!self.no_prefix_caching)
+            .fusion(!self.no_fusion)
+            .graphs(!self.no_graphs)
+            .folding(self.graph_dedup)
+            .bucket_sized_launches(self.graph_launches == Launches::Bucket)
+    }
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Sampling")]
+pub struct SamplingArgs {
+    /// Divides the logits; 0 always takes the likeliest token
+    #[arg(long, value_name = "T", allow_negative_numbers = true)]
+    temperature: Option<f32>,
+    /// Keep the K likeliest tokens; 0 keeps all
+    #[arg(long, value_name = "K")]
+    top_k: Option<u32>,
+    /// Keep the fewest likeliest tokens whose probabilities add up to P
+    #[arg(long, value_name = "P", allow_negative_numbers = true)]
+    top_p: Option<f32>,
+    /// Drop tokens below P times the likeliest one's probability
+    #[arg(long, value_name = "P", allow_negative_numbers = true)]
+    min_p: Option<f32>,
+}
+
+impl SamplingArgs {
+    /// Lays the flags over `sampling`. A filter means nothing to greedy sampling, so there it implies temperature 1.
+    pub fn apply(&self, mut sampling: Sampling) -> Sampling {
+        let filters = self.top_k.is_some() || self.top_p.is_some() || self.min_p.is_some();
+        let implied = (filters && sampling == Sampling::greedy()).then_some(1.0);
+        sampling = self.temperature.or(implied).map_or(sampling, |value| sampling.temperature(value));
+        sampling = self.top_k.map_or(sampling, |value| sampling.top_k(value));
+        sampling = self.top_p.map_or(sampling, |value| sampling.top_p(value));
+        self.min_p.map_or(sampling, |value| sampling.min_p(value))
+    }
+}

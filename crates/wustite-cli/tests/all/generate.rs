@@ -1,0 +1,80 @@
+use std::fs;
+use std::path::Path;
+
+use crate::fixture::{CONTEXT, Model};
+use crate::{fails, read_json, succeeds, wustite};
+
+const GENERATE: &str = "generate --model . --device cpu --ignore-eos --output-token-ids ids.json";
+
+fn generate(folder: &Path, flags: &str) -> (String, Vec<Vec<u32>>) {
+    let (stdout, stderr) = succeeds(&mut wustite(folder, &format!("{GENERATE} {flags}")));
+    assert!(stderr.contains("on cpu") && stderr.contains("tokens/s"), "{stderr}");
+    (stdout, read_json(&folder.join("ids.json")))
+}
+
+#[test]
+fn a_prompt_file_gives_what_its_prompts_give_alone() {
+    let model = Model::new("llama").save();
+    let [first, second] =
+        ["naïve", "two"].map(|prompt| generate(model.path(), &format!("--max-tokens 6 --prompt {prompt}")));
+    assert_eq!(first.1[0].len(), 6);
+    let expected = (first.0 + &second.0, [first.1, second.1].concat());
+    let utf16 = "\u{feff}naïve\r\ntwo".encode_utf16().flat_map(u16::to_le_bytes).collect();
+    for contents in ["naïve\ntwo\n".into(), "\u{feff}naïve\r\n\r\n \r\ntwo".into(), "naïve\rtwo\r".into(), utf16] {
+        fs::write::<_, Vec<u8>>(model.path().join("prompts.txt"), contents).unwrap();
+        assert_eq!(generate(model.path(), "--max-tokens 6 --prompts prompts.txt"), expected);
+    }
+}
+
+#[test]
+fn a_seed_repeats_and_filters_apply() {
+    let model = Model::new("llama").save();
+    let ids = |flags: &str| generate(model.path(), &format!("--chat --prompt a --max-tokens 12 {flags}")).1;
+    let (greedy, sampled) = (ids("--temperature 0"), ids("--temperature 1 --seed 1"));
+    assert_ne!(sampled, greedy);
+    assert_ne!(sampled, ids("--temperature 1 --seed 2"));
+    assert_eq!(sampled, ids("--top-p 1 --seed 1"));
+    for filter in ["--top-k 1", "--top-p 0.00001", "--min-p 1"] {
+        assert_eq!(ids(filter), greedy);
+    }
+}
+
+#[test]
+fn an_answer_ends_where_the_context_does() {
+    let model = Model::new("llama").save();
+    assert_eq!(generate(model.path(), &format!("--prompt {}", "a".repeat(CONTEXT - 3))).1[0].len(), 3);
+}
+
+#[test]
+fn bad_input_gives_one_message_and_leaves_old_results() {
+    let model = Model::new("llama").save();
+    let write = |name: &str, contents: &[u8]| fs::write(model.path().join(name), contents).unwrap();
+    write("ids.json", b"[[1]]");
+    write("long.txt", format!("short\n\n{}", "a".repeat(CONTEXT)).as_bytes());
+    write("blank.txt", b"\n \n");
+    write("latin1.txt", b"fine\ncaf\xe9");
+    for (flags, cause) in [
+        ("--prompt=", "the prompt is empty"),
+        ("--prompts long.txt", "long.txt, line 3: a prompt of 200 tokens"),
+        ("--prompts blank.txt", "blank.txt holds no prompt"),
+        ("--prompts latin1.txt", "line 2 is not UTF-8"),
+        ("--prompts absent.txt", "absent.txt"),
+        ("--prompt a --temperature -1", "temperature is -1"),
+        ("--prompt a --max-tokens 0", "max_tokens"),
+        ("--prompt a --max-num-batched-tokens 0", "0 tokens in a step"),
+        ("--prompt a --output-logprobs absent/file", "cannot write absent/file"),
+        ("--chat", "--prompt"),
+    ] {
+        fails(&mut wustite(model.path(), &format!("{GENERATE} {flags}")), cause);
+    }
+    assert_eq!(fs::read(model.path().join("ids.json")).unwrap(), b"[[1]]");
+    fails(&mut wustite(model.path(), "generate --prompt a --model ./absent"), "no such folder");
+    fails(&mut wustite(model.path(), "generate --prompt a --model . --device cuda:99"), "cannot open cuda:99");
+}
+
+#[test]
+#[ignore = "downloads SmolLM2"]
+fn the_default_model_knows_the_capital_of_france() {
+    let mut command = wustite(Path::new("."), "generate --chat --max-tokens 7 --prompt");
+    assert_eq!(succeeds(command.arg("What is the capital of France?")).0, "The capital of France is Paris.\n");
+}

@@ -1,0 +1,57 @@
+//! `bench` and `doctor`.
+
+use std::path::Path;
+
+use serde_json::Value;
+
+use crate::fixture::Model;
+use crate::{fails, read_json, succeeds, wustite};
+
+const BENCH: &str = "bench --model config.json --device cpu --json report.json";
+
+#[test]
+fn a_workload_repeats_when_requests_are_no_multiple_of_the_concurrency() {
+    let model = Model::new("qwen3").save();
+    let run = |seed: u32| {
+        let flags = "--concurrency 3 --num-prompts 7 --input-len 20 --min-output-len 2 --output-len 9 --max-num-batched-tokens 16";
+        succeeds(&mut wustite(model.path(), &format!("{BENCH} {flags} --seed {seed} --output-token-ids ids.json")));
+        let ids: Vec<Vec<u32>> = read_json(&model.path().join("ids.json"));
+        let report: Value = read_json(&model.path().join("report.json"));
+        assert_eq!((ids.len(), &report["input_tokens"]), (7, &140.into()));
+        assert_eq!(report["output_tokens"], ids.concat().len());
+        assert_eq!(report["scheduler"]["used_pages"], 0);
+        assert!(ids.iter().all(|answer| (2..=9).contains(&answer.len())));
+        assert!(report["ttft_ms"]["p50"].as_f64() > Some(0.0) && report["tpot_ms"]["p99"].as_f64() > Some(0.0));
+        ids
+    };
+    let first = run(1);
+    assert_eq!(first, run(1));
+    assert_ne!(first, run(2));
+}
+
+#[test]
+fn the_bare_step_is_timed_at_each_batch_size() {
+    let model = Model::new("qwen3").save();
+    succeeds(&mut wustite(model.path(), &format!("{BENCH} --bare-step 1,3 --input-len 40")));
+    let report: Value = read_json(&model.path().join("report.json"));
+    assert!(report["steps"][1]["batch"] == 3 && report["steps"][1]["us"].as_f64() > Some(0.0));
+}
+
+#[test]
+fn an_impossible_workload_is_refused() {
+    let model = Model::new("qwen3").save();
+    for (flags, cause) in [
+        ("--input-len 190 --output-len 11", "context of 200"),
+        ("--min-output-len 9 --output-len 8", "--min-output-len"),
+        ("--num-prompts 99999999999", "beyond the limit"),
+        ("--concurrency 0", "--concurrency"),
+    ] {
+        fails(&mut wustite(model.path(), &format!("{BENCH} {flags}")), cause);
+    }
+}
+
+#[test]
+fn doctor_reports_with_or_without_a_gpu() {
+    let (report, _) = succeeds(&mut wustite(Path::new("."), "doctor"));
+    assert!(["driver:", "cuBLASLt:", "runs on:"].iter().all(|line| report.contains(line)), "{report}");
+}

@@ -1,0 +1,113 @@
+//! Memory-mapped safetensors files, single or sharded.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::fs::File;
+use std::path::{Path, PathBuf};
+
+use memmap2::Mmap;
+use safetensors::tensor::TensorInfo;
+use safetensors::{Dtype, SafeTensorError, SafeTensors};
+use wustite::DType;
+
+use super::read_json;
+use crate::{Error, Result};
+
+pub(super) const SINGLE_FILE: &str = "model.safetensors";
+pub(super) const INDEX_FILE: &str = "model.safetensors.index.json";
+
+pub(crate) struct WeightFiles {
+    folder: PathBuf,
+    shards: Vec<Shard>,
+    tensors: HashMap<String, (usize, TensorInfo)>,
+}
+
+struct Shard {
+    path: PathBuf,
+    bytes: Mmap,
+    data_start: usize,
+}
+
+/// One tensor's little-endian bytes, which need not be aligned.
+pub(crate) struct Stored<'a> {
+    pub dtype: DType,
+    pub bytes: &'a [u8],
+}
+
+impl WeightFiles {
+    pub fn open(folder: &Path) -> Result<Self> {
+        let names = if folder.join(SINGLE_FILE).exists() {
+            BTreeSet::from([SINGLE_FILE.to_owned()])
+        } else if folder.join(INDEX_FILE).exists() {
+            shard_names(&folder.join(INDEX_FILE))?
+        } else {
+            return Err(Error::file(
+                folder,
+                format_args!("no weights: neither {SINGLE_FILE} nor {INDEX_FILE} is here"),
+            ));
+        };
+        let mut files = Self { folder: folder.to_owned(), shards: Vec::new(), tensors: HashMap::new() };
+        for name in names {
+            files.add_shard(folder.join(name))?;
+        }
+        Ok(files)
+    }
+
+    fn add_shard(&mut self, path: PathBuf) -> Result<()> {
+        let file = File::open(&path).map_err(|error| Error::file(&path, error))?;
+        // SAFETY: the map is read-only and lives only while the model loads. As with every loader of this format,
+        // nothing may rewrite the file during that time.
+        let bytes = unsafe { Mmap::map(&file) }.map_err(|error| Error::file(&path, error))?;
+        let (header, metadata) =
+            SafeTensors::read_metadata(&bytes).map_err(|error| Error::file(&path, diagnose(&bytes, &error)))?;
+        let shard = self.shards.len();
+        self.tensors.extend(metadata.tensors().into_iter().map(|(name, info)| (name, (shard, info.clone()))));
+        self.shards.push(Shard { path, bytes, data_start: size_of::<u64>() + header });
+        Ok(())
+    }
+
+    /// The tensor called `name`, which must have this shape.
+    pub fn get(&self, name: &str, shape: &[usize]) -> Result<Stored<'_>> {
+        let missing = || Error::file(&self.folder, format_args!("the weights have no tensor {name}"));
+        let (shard, info) = self.tensors.get(name).ok_or_else(missing)?;
+        let shard = &self.shards[*shard];
+        let dtype = match info.dtype {
+            Dtype::BF16 => DType::BF16,
+            Dtype::F16 => DType::F16,
+            Dtype::F32 => DType::F32,
+            other => {
+                let problem = format!("{name} is {other}; quantised weights are not supported, only BF16, F16 and F32");
+                return Err(Error::file(&shard.path, problem));
+            }
+        };
+        if info.shape != shape {
+            let problem = format!("{name} has shape {:?}, and the config calls for {shape:?}", info.shape);
+            return Err(Error::file(&shard.path, problem));
+        }
+        let (start, end) = info.data_offsets;
+        Ok(Stored { dtype, bytes: &shard.bytes[shard.data_start..][start..end] })
+    }
+}
+
+/// The files that an index names. They must lie beside it, since a downloaded index decides where files are written.
+pub(super) fn shard_names(index: &Path) -> Result<BTreeSet<String>> {
+    #[derive(serde::Deserialize)]
+    struct Index {
+        weight_map: BTreeMap<String, String>,
+    }
+    let names: BTreeSet<String> = read_json::<Index>(index)?.weight_map.into_values().collect();
+    match names.iter().find(|name| !super::hub::is_plain_name(name)) {
+        Some(name) => Err(Error::file(index, format_args!("the shard {name:?} is not a plain file name"))),
+        None => Ok(names),
+    }
+}
+
+fn diagnose(bytes: &[u8], error: &SafeTensorError) -> String {
+    use SafeTensorError::{HeaderTooSmall, InvalidHeaderLength, MetadataIncompleteBuffer};
+    if bytes.starts_with(b"version https://git-lfs") {
+        "this is a Git LFS pointer, not the weights; run `git lfs pull`".into()
+    } else if matches!(error, HeaderTooSmall | InvalidHeaderLength | MetadataIncompleteBuffer) {
+        format!("cut off or damaged: its {} bytes do not match its header; fetch it again", bytes.len())
+    } else {
+        format!("not a valid safetensors file: {error}")
+    }
+}

@@ -1,0 +1,40 @@
+//! A small LLM inference engine on Wustite's operators, for Llama, Qwen2 and Qwen3 dense models.
+//!
+//! ```no_run
+//! use wustite::Device;
+//! use wustite_engine::{Checkpoint, Engine, Message, Options, Request};
+//!
+//! let checkpoint = Checkpoint::find("HuggingFaceTB/SmolLM2-135M-Instruct", |_| {})?;
+//! let tokenizer = checkpoint.tokenizer()?;
+//! let mut engine = Engine::new(&checkpoint, &Device::cpu(), &Options::new())?;
+//!
+//! let prompt = tokenizer.encode_chat(&[Message::new("user", "What is the capital of France?")])?;
+//! let mut text = tokenizer.detokenizer(&prompt);
+//! engine.add(&Request::new(prompt).max_tokens(64))?;
+//! while !engine.is_idle() {
+//!     for token in engine.step()?.into_iter().filter_map(|event| event.token) {
+//!         print!("{}", text.push(token.id)?);
+//!     }
+//! }
+//! # Ok::<(), wustite_engine::Error>(())
+//! ```
+#![warn(missing_docs)]
+
+mod checkpoint;
+mod engine;
+mod error;
+mod model;
+mod options;
+mod request;
+mod runner;
+mod scheduler;
+mod text;
+
+pub use checkpoint::{Checkpoint, Download, ModelConfig, read_text};
+pub use engine::Engine;
+pub use error::{Error, Result};
+pub use options::Options;
+pub use request::{Event, Finish, Limits, Request, RequestId, Sampling, Token};
+pub use runner::{DecodeTimer, Footprint};
+pub use scheduler::Statistics;
+pub use text::{Detokenizer, Message, Tokenizer};

@@ -1,0 +1,188 @@
+//! Runs the scheduler's steps on a device: decode steps from graphs, and the rest launch by launch.
+
+mod mailbox;
+mod memory;
+mod timer;
+
+use std::time::Instant;
+
+use mailbox::{Mailbox, Shape};
+pub use memory::Footprint;
+pub use timer::DecodeTimer;
+use wustite::graph::{GraphRegistry, GraphStats};
+use wustite::pager::KvPager;
+use wustite::{Completion, Device, Graph, Scope, Stream};
+
+use crate::model::{Capacity, Model, PAGE_SIZE, Source, class_of};
+use crate::scheduler::Step;
+use crate::{Checkpoint, Limits, Options, Result, Token};
+
+const LARGEST_BUCKET: usize = 256;
+
+/// A step that has been queued. An error from queueing waits here, so that faults are seen in the order of steps.
+pub(crate) struct Pending {
+    completion: wustite::Result<Completion>,
+    outbox: usize,
+}
+
+pub(crate) struct Runner {
+    stream: Stream,
+    work: Work,
+    registry: Option<GraphRegistry>,
+    capacity: Capacity,
+    limits: Limits,
+    footprint: Footprint,
+    next_outbox: usize,
+}
+
+/// All that a step touches, apart from its stream.
+struct Work {
+    model: Model,
+    mailbox: Mailbox,
+    /// In rising order of size.
+    buckets: Vec<Bucket>,
+}
+
+struct Bucket {
+    size: usize,
+    shape: Shape,
+    graph: Graph,
+}
+
+impl Work {
+    fn bucket_for(&self, step: &Step) -> Option<&Bucket> {
+        self.buckets.iter().find(|bucket| step.inputs.len() == step.rows.len() && step.rows.len() <= bucket.size)
+    }
+
+    fn pack(&mut self, step: &Step, pager: &KvPager) -> Result<()> {
+        let shape = self.bucket_for(step).map_or(unpadded(step), |bucket| bucket.shape);
+        self.mailbox.pack(step, pager, shape)
+    }
+
+    fn forward(&mut self, s: &mut Scope<'_>, shape: Shape) -> wustite::Result<()> {
+        self.model.forward(s, &self.mailbox.arguments(shape)?)
+    }
+
+    fn run(&mut self, s: &mut Scope<'_>, step: &Step) -> wustite::Result<()> {
+        match self.bucket_for(step) {
+            Some(bucket) => s.replay(&bucket.graph),
+            None => self.forward(s, unpadded(step)),
+        }
+    }
+}
+
+fn unpadded(step: &Step) -> Shape {
+    Shape { tokens: step.inputs.len(), rows: step.rows.len(), decode: step.inputs.len() == step.rows.len() }
+}
+
+impl Runner {
+    pub fn new(checkpoint: &Checkpoint, device: &Device, options: &Options) -> Result<Self> {
+        let limits = checkpoint.limits(options)?;
+        let (config, source) = (checkpoint.config(), Source::open(checkpoint)?);
+        let precision = source.precision(config, device)?;
+        let (capacity, footprint) = memory::budget(config, precision, options, device)?;
+        let mut stream = Stream::new(device)?;
+        let model = Model::load(&source, config, precision, capacity, options.fusion, &mut stream)?;
+        let work = Work { model, mailbox: Mailbox::new(device, capacity)?, buckets: Vec::new() };
+        let limits = Limits { cache_tokens: capacity.pool_pages * PAGE_SIZE, ..limits };
+        let mut runner = Self { stream, work, registry: None, capacity, limits, footprint, next_outbox: 0 };
+        if !device.is_cpu() {
+            runner.warm_up()?;
+            if options.graphs {
+                runner.capture(options)?;
+            }
+        }
+        Ok(runner)
+    }
+
+    /// Runs each class once on padding, so that no request waits for a kernel to load.
+    fn warm_up(&mut self) -> Result<()> {
+        let (work, pager) = (&mut self.work, KvPager::new(1, PAGE_SIZE)?);
+        for tokens in work.model.class_sizes() {
+            let shape = Shape { tokens, rows: tokens.min(self.capacity.rows), decode: false };
+            work.mailbox.pack(&Step::default(), &pager, shape)?;
+            self.stream.scope(|s| work.mailbox.send(s).and_then(|()| work.forward(s, shape)))?;
+        }
+        Ok(())
+    }
+
+    /// Captures the buckets 1, 2, 4 and each multiple of 8. Those of one class are launched at the class's size, with
+    /// their live sizes in device memory, so their graphs are equal to the byte and share an executable for free.
+    fn capture(&mut self, options: &Options) -> Result<()> {
+        let device = self.stream.device().clone();
+        let (start, free) = (Instant::now(), device.free_memory()?);
+        let registry = GraphRegistry::new(&device, options.folding);
+        let most_rows = options.max_sequences.min(options.max_batched_tokens);
+        for size in [1, 2, 4].into_iter().chain((8..=LARGEST_BUCKET).step_by(8)) {
+            let shape = Shape::decode(if options.bucket_sized_launches { size } else { class_of(size) });
+            let graph = registry.capture(&mut self.stream, size, |s| self.work.forward(s, shape))?;
+            self.work.buckets.push(Bucket { size, shape, graph });
+            if size >= most_rows {
+                break;
+            }
+        }
+        self.footprint.capture_time = start.elapsed();
+        self.footprint.graph_bytes =
+            free.zip(device.free_memory()?).map_or(0, |(before, now)| before.saturating_sub(now));
+        self.registry = Some(registry);
+        Ok(())
+    }
+
+    pub fn limits(&self) -> Limits {
+        self.limits
+    }
+
+    pub fn footprint(&self) -> Footprint {
+        self.footprint
+    }
+
+    pub fn graph_statistics(&self) -> Option<GraphStats> {
+        self.registry.as_ref().map(GraphRegistry::stats)
+    }
+
+    pub fn new_pager(&self) -> Result<KvPager> {
+        Ok(KvPager::new(self.capacity.pool_pages, PAGE_SIZE)?)
+    }
+
+    /// Queues a step without waiting for the one before it.
+    pub fn submit(&mut self, step: &Step, pager: &KvPager) -> Result<Pending> {
+        let (work, outbox) = (&mut self.work, self.next_outbox);
+        self.next_outbox ^= 1;
+        work.pack(step, pager)?;
+        let completion = self.stream.submit(|s| {
+            work.mailbox.send(s)?;
+            step.copies.iter().try_for_each(|copy| work.model.copy_page(s, copy))?;
+            work.run(s, step)?;
+            work.mailbox.post_results(s, outbox)
+        });
+        Ok(Pending { completion, outbox })
+    }
+
+    /// Waits for a step, after which [`Runner::token`] gives its results.
+    pub fn finish(&mut self, pending: Pending) -> wustite::Result<()> {
+        pending.completion?.wait()?;
+        self.work.mailbox.collect(pending.outbox)
+    }
+
+    /// A finished row's token, unless its logits were unusable. Alternatives need that no later step is queued.
+    pub fn token(&self, row: usize, alternatives: usize) -> Result<Option<Token>> {
+        let Some((id, logprob)) = self.work.mailbox.result(row) else { return Ok(None) };
+        let alternatives = match alternatives {
+            0 => Vec::new(),
+            count => likeliest(&self.work.model.logits(row)?, count, logprob, id),
+        };
+        Ok(Some(Token { id, logprob, alternatives }))
+    }
+}
+
+/// The sampler gave the log-probability of the chosen token, which fixes those of all the others.
+fn likeliest(logits: &[f32], count: usize, chosen_logprob: f32, chosen: u32) -> Vec<(u32, f32)> {
+    let mut ids: Vec<u32> = (0..logits.len() as u32).collect();
+    let order = |a: &u32, b: &u32| logits[*b as usize].total_cmp(&logits[*a as usize]).then(a.cmp(b));
+    if count < ids.len() {
+        ids.select_nth_unstable_by(count, order);
+        ids.truncate(count);
+    }
+    ids.sort_unstable_by(order);
+    ids.into_iter().map(|id| (id, logits[id as usize] - logits[chosen as usize] + chosen_logprob)).collect()
+}

@@ -1,0 +1,56 @@
+use std::time::Duration;
+
+use wustite::Device;
+
+use super::Runner;
+use crate::model::{Noise, PAGE_SIZE};
+use crate::scheduler::{Input, Row, Step};
+use crate::{Checkpoint, Error, Options, Result};
+
+const STEPS_IN_A_RUN: u32 = 8;
+const RUNS: usize = 9;
+
+/// Times the bare decode step: what the device does from embedding to chosen token, with no scheduler around it.
+pub struct DecodeTimer(Runner);
+
+impl DecodeTimer {
+    /// Sets the model up as [`Engine::new`](crate::Engine::new) does, and fills its KV cache with unit-normal numbers.
+    pub fn new(checkpoint: &Checkpoint, device: &Device, options: &Options) -> Result<Self> {
+        let mut runner = Runner::new(checkpoint, device, options)?;
+        let pool = runner.work.model.pool();
+        let mut noise = Noise::new(device, pool.dtype(), 1.0, 0)?;
+        runner.stream.scope(|s| noise.fill(s, pool))?;
+        Ok(Self(runner))
+    }
+
+    /// The device's time for one step of `batch` sequences, each `context` tokens long on shuffled pages: the median
+    /// of 9 runs of 8 steps.
+    pub fn time(&mut self, batch: usize, context: usize) -> Result<Duration> {
+        let mut pager = self.0.new_pager()?;
+        let Runner { stream, work, capacity, limits, .. } = &mut self.0;
+        if !(1..=capacity.rows).contains(&batch) || !(1..=limits.max_sequence_tokens()).contains(&context) {
+            return Err(Error::Request(format!("a batch of {batch} with {context} tokens each is beyond the limits")));
+        }
+        let mut pages = (0..pager.total_pages()).map(|_| pager.allocate(PAGE_SIZE)).collect::<Result<Vec<_>, _>>()?;
+        fastrand::Rng::with_seed(0).shuffle(&mut pages);
+        pages.into_iter().try_for_each(|page| pager.release(page))?;
+
+        let mut step = Step::default();
+        for row in 0..batch {
+            step.rows.push(Row::greedy_decode(pager.allocate(context)?, context - 1));
+            step.inputs.push(Input::Known((row % limits.vocabulary) as u32));
+        }
+        work.pack(&step, &pager)?;
+        stream.scope(|s| work.mailbox.send(s).and_then(|()| work.run(s, &step)))?;
+        let run = |_| stream.time(|s| (0..STEPS_IN_A_RUN).try_for_each(|_| work.run(s, &step)));
+        let mut times = (0..RUNS).map(run).collect::<Result<Vec<_>, _>>()?;
+        times.sort();
+        Ok(times[RUNS / 2] / STEPS_IN_A_RUN)
+    }
+}
+
+impl std::fmt::Debug for DecodeTimer {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("DecodeTimer").field(self.0.stream.device()).finish()
+    }
+}

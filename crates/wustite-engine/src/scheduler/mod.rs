@@ -1,0 +1,355 @@
+//! Continuous batching: which tokens of which sequences make up each step. Nothing here touches a device.
+//!
+//! A step is planned while the one before it still runs, so a sequence's newest token may be known only to the device.
+//! No decision depends on timing, so the same calls give the same batches.
+
+mod prefix;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+
+use prefix::{Cursor, PrefixCache};
+use wustite::pager::{KvPager, PageCopy, SequenceId};
+
+use crate::{Event, Finish, Limits, Request, RequestId, Result, Sampling, Token};
+
+/// A request and one of its samples. The order is that of arrival.
+type Key = (RequestId, usize);
+
+pub(crate) struct Settings {
+    pub max_sequences: usize,
+    pub max_batched_tokens: usize,
+    pub prefix_caching: bool,
+    pub end_tokens: Vec<u32>,
+    pub limits: Limits,
+}
+
+/// Where a step finds an input token.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Input {
+    Known(u32),
+    /// Whatever this row of the step before has sampled.
+    Sampled(usize),
+}
+
+/// One sequence's share of a step.
+#[derive(Clone, Debug)]
+pub(crate) struct Row {
+    key: Key,
+    pub pages: SequenceId,
+    pub positions: Range<usize>,
+    /// False for a chunk that stops short of the end of its prompt.
+    pub samples: bool,
+    pub sampling: Sampling,
+    pub alternatives: usize,
+}
+
+impl Row {
+    /// A row that belongs to no request, for timing.
+    pub fn greedy_decode(pages: SequenceId, position: usize) -> Self {
+        let (key, sampling) = ((RequestId(u64::MAX), 0), Sampling::greedy());
+        Self { key, pages, positions: position..position + 1, samples: true, sampling, alternatives: 0 }
+    }
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Step {
+    pub rows: Vec<Row>,
+    pub inputs: Vec<Input>,
+    /// To be made before the step runs.
+    pub copies: Vec<PageCopy>,
+}
+
+struct Sequence {
+    /// The prompt, and the generated tokens that have reached the host.
+    tokens: Vec<u32>,
+    /// Also counts tokens that a queued step will give.
+    planned: usize,
+    prompt: usize,
+    limit: usize,
+    /// Its row in the latest step.
+    row: usize,
+    sampling: Sampling,
+    alternatives: usize,
+    ignore_eos: bool,
+    resident: Option<Resident>,
+}
+
+/// A running sequence's place in the KV cache.
+struct Resident {
+    pages: SequenceId,
+    cursor: Cursor,
+}
+
+/// The engine's load, and its counts since it started.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize)]
+#[non_exhaustive]
+pub struct Statistics {
+    /// Sequences that hold pages.
+    pub running: usize,
+    /// Sequences that wait for a place.
+    pub waiting: usize,
+    /// Pages in the KV cache.
+    pub total_pages: usize,
+    /// Pages that sequences hold. This is 0 whenever the engine is idle.
+    pub used_pages: usize,
+    /// Pages kept only for prefix caching, which are given up on demand.
+    pub cached_pages: usize,
+    /// Steps run.
+    pub steps: u64,
+    /// Tokens in the prompts of accepted requests.
+    pub prompt_tokens: u64,
+    /// Tokens whose keys and values came from the prefix cache or a fork.
+    pub reused_tokens: u64,
+    /// Tokens generated.
+    pub generated_tokens: u64,
+    /// Times that a sequence lost its pages to an older one, to be computed again later.
+    pub preemptions: u64,
+}
+
+pub(crate) struct Scheduler {
+    settings: Settings,
+    pager: KvPager,
+    cache: PrefixCache,
+    sequences: BTreeMap<Key, Sequence>,
+    waiting: BTreeSet<Key>,
+    /// In order of admission. Only the last can be partway through a prompt, so decodes come first in a step.
+    running: Vec<Key>,
+    next_request: u64,
+    counts: Statistics,
+}
+
+impl Scheduler {
+    pub fn new(settings: Settings, pager: KvPager) -> Self {
+        Self {
+            settings,
+            pager,
+            cache: PrefixCache::default(),
+            sequences: BTreeMap::new(),
+            waiting: BTreeSet::new(),
+            running: Vec::new(),
+            next_request: 0,
+            counts: Statistics::default(),
+        }
+    }
+
+    pub fn pager(&self) -> &KvPager {
+        &self.pager
+    }
+
+    pub fn limits(&self) -> Limits {
+        self.settings.limits
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.sequences.is_empty()
+    }
+
+    pub fn statistics(&self) -> Statistics {
+        let (total_pages, cached_pages) = (self.pager.total_pages(), self.cache.idle_pages());
+        let used_pages = total_pages - self.pager.free_pages() - cached_pages;
+        let (running, waiting) = (self.running.len(), self.waiting.len());
+        Statistics { running, waiting, total_pages, used_pages, cached_pages, ..self.counts }
+    }
+
+    pub fn add(&mut self, request: &Request) -> Result<RequestId> {
+        self.settings.limits.check(request)?;
+        let id = RequestId(self.next_request);
+        self.next_request += 1;
+        let prompt = request.prompt.len();
+        self.counts.prompt_tokens += prompt as u64;
+        for sample in 0..request.samples {
+            let sequence = Sequence {
+                tokens: request.prompt.clone(),
+                planned: prompt,
+                prompt,
+                limit: request.max_tokens.map_or(self.settings.limits.max_sequence_tokens(), |tokens| prompt + tokens),
+                row: 0,
+                sampling: request.sampling.seed(request.sampling.seed.wrapping_add(sample as u64)),
+                alternatives: request.alternatives,
+                ignore_eos: request.ignore_eos,
+                resident: None,
+            };
+            self.sequences.insert((id, sample), sequence);
+            self.waiting.insert((id, sample));
+        }
+        Ok(id)
+    }
+
+    /// Ends these samples of a request, and says whether any was live.
+    pub fn cancel(&mut self, request: RequestId, samples: Range<usize>) -> Result<bool> {
+        let live = self.sequences.range((request, samples.start)..(request, samples.end));
+        let keys: Vec<Key> = live.map(|(&key, _)| key).collect();
+        keys.iter().try_for_each(|&key| self.remove(key))?;
+        Ok(!keys.is_empty())
+    }
+
+    /// Fills `step`, which stays empty if nothing can run. At most one earlier step may be unfinished.
+    pub fn plan(&mut self, step: &mut Step) -> Result<()> {
+        step.rows.clear();
+        step.inputs.clear();
+        step.copies.clear();
+        self.retire_and_record()?;
+        let preemptions = self.counts.preemptions;
+        while let Some(&key) = self.running.get(step.rows.len()).filter(|_| self.has_budget(step)) {
+            if !self.extend(key, step)? {
+                self.preempt_newest()?;
+                self.counts.preemptions += 1;
+            }
+        }
+        // Besides avoiding churn, this lets a preempted sequence's last token reach the host before it runs again.
+        if self.counts.preemptions == preemptions {
+            while self.has_budget(step) && self.running.len() < self.settings.max_sequences && self.admit(step)? {}
+        }
+        self.counts.steps += u64::from(!step.rows.is_empty());
+        Ok(())
+    }
+
+    /// Takes the token that a finished step gave for `row`, or `None` if its logits were unusable.
+    pub fn finish_row(&mut self, row: &Row, token: Option<Token>) -> Result<Option<Event>> {
+        // A sequence that has ended may still have had a row in the step that was queued by then.
+        let Some(sequence) = self.sequences.get_mut(&row.key).filter(|_| row.samples) else { return Ok(None) };
+        let Some(token) = token else { return self.fail(row, "the model's logits are not finite numbers") };
+        sequence.tokens.push(token.id);
+        self.counts.generated_tokens += 1;
+        let finish = if !sequence.ignore_eos && self.settings.end_tokens.contains(&token.id) {
+            Some(Finish::Stop)
+        } else {
+            (sequence.tokens.len() == sequence.limit).then_some(Finish::Length)
+        };
+        if finish.is_some() {
+            self.remove(row.key)?;
+        }
+        Ok(Some(Event { request: row.key.0, sample: row.key.1, token: Some(token), finish }))
+    }
+
+    /// Fails the sequences of a faulty step, and forgets that step and any queued behind it.
+    pub fn void(&mut self, step: &Step, reason: &str, events: &mut Vec<Event>) -> Result<()> {
+        for row in &step.rows {
+            events.extend(self.fail(row, reason)?);
+        }
+        while !self.running.is_empty() {
+            self.preempt_newest()?;
+        }
+        for (&key, sequence) in &mut self.sequences {
+            sequence.planned = sequence.tokens.len();
+            self.waiting.insert(key);
+        }
+        // Some cached pages were to be written by those steps.
+        self.cache.make_room(&mut self.pager, usize::MAX)?;
+        Ok(())
+    }
+
+    fn has_budget(&self, step: &Step) -> bool {
+        step.inputs.len() < self.settings.max_batched_tokens
+    }
+
+    /// Offers newly filled pages to the cache, and frees the place of each sequence whose last step is queued.
+    fn retire_and_record(&mut self) -> Result<()> {
+        for index in (0..self.running.len()).rev() {
+            let key = self.running[index];
+            self.record(key)?;
+            if self.sequences.get(&key).is_some_and(|sequence| sequence.planned == sequence.limit) {
+                self.running.remove(index);
+                self.release(key)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn record(&mut self, key: Key) -> Result<()> {
+        let sequence = self.sequences.get_mut(&key).filter(|_| self.settings.prefix_caching);
+        let Some(Sequence { tokens, resident: Some(resident), .. }) = sequence else { return Ok(()) };
+        let written = self.pager.length(resident.pages)?.min(tokens.len());
+        self.cache.record(&mut self.pager, resident.pages, &tokens[..written], &mut resident.cursor)
+    }
+
+    /// Gives a running sequence a row in the step, and says whether there were pages for it.
+    fn extend(&mut self, key: Key, step: &mut Step) -> Result<bool> {
+        let Some(sequence) = self.sequences.get_mut(&key) else { return Ok(false) };
+        let Some(Resident { pages, .. }) = sequence.resident else { return Ok(false) };
+        let start = self.pager.length(pages)?;
+        let end = sequence.planned.min(start + self.settings.max_batched_tokens - step.inputs.len());
+        let needed = self.pager.pages_to_grow(pages, end - start)?;
+        if !self.cache.make_room(&mut self.pager, needed)? {
+            return Ok(false);
+        }
+        step.copies.extend(self.pager.grow(pages, end - start)?);
+        let input = |position| sequence.tokens.get(position).map_or(Input::Sampled(sequence.row), |&t| Input::Known(t));
+        step.inputs.extend((start..end).map(input));
+        let samples = end == sequence.planned;
+        sequence.planned += usize::from(samples);
+        sequence.row = step.rows.len();
+        let Sequence { sampling, alternatives, .. } = *sequence;
+        step.rows.push(Row { key, pages, positions: start..end, samples, sampling, alternatives });
+        Ok(true)
+    }
+
+    /// Starts the oldest waiting sequence, if all that it has to compute has room.
+    fn admit(&mut self, step: &mut Step) -> Result<bool> {
+        let Some((&key, sequence)) = self.waiting.first().and_then(|key| self.sequences.get_key_value(key)) else {
+            return Ok(false);
+        };
+        // The last token always runs, since its logits are needed.
+        let reusable = &sequence.tokens[..sequence.tokens.len() - 1];
+        let sibling = step.rows.iter().find(|row| row.key.0 == key.0).filter(|_| reusable.len() < sequence.prompt);
+        let (pages, cursor) = match sibling {
+            // The prompt is being computed in this very step, and can be shared in the next.
+            Some(row) if row.positions.start < reusable.len() => return Ok(false),
+            Some(row) => {
+                let pages = self.pager.fork(row.pages)?;
+                self.pager.truncate(pages, reusable.len())?;
+                (pages, Cursor::default())
+            }
+            None => self.cache.start(&mut self.pager, reusable)?,
+        };
+        let reused = self.pager.length(pages)?;
+        let needed = self.pager.pages_to_grow(pages, sequence.tokens.len() - reused)?;
+        if needed > self.pager.free_pages() + self.cache.idle_pages() {
+            self.cache.release(&mut self.pager, pages)?;
+            return Ok(false);
+        }
+        self.counts.reused_tokens += reused as u64;
+        self.waiting.remove(&key);
+        self.running.push(key);
+        self.sequences.entry(key).and_modify(|sequence| sequence.resident = Some(Resident { pages, cursor }));
+        self.extend(key, step)
+    }
+
+    fn preempt_newest(&mut self) -> Result<()> {
+        let Some(key) = self.running.pop() else { return Ok(()) };
+        self.waiting.insert(key);
+        self.release(key)
+    }
+
+    /// Pages can be handed out again at once, because steps run in order on one stream.
+    fn release(&mut self, key: Key) -> Result<()> {
+        let resident = self.sequences.get_mut(&key).and_then(|sequence| sequence.resident.take());
+        resident.map_or(Ok(()), |resident| self.cache.release(&mut self.pager, resident.pages))
+    }
+
+    fn remove(&mut self, key: Key) -> Result<()> {
+        self.record(key)?;
+        self.release(key)?;
+        if !self.waiting.remove(&key) {
+            self.running.retain(|&running| running != key);
+        }
+        self.sequences.remove(&key);
+        Ok(())
+    }
+
+    fn fail(&mut self, row: &Row, reason: &str) -> Result<Option<Event>> {
+        if !self.sequences.contains_key(&row.key) {
+            return Ok(None);
+        }
+        self.remove(row.key)?;
+        Ok(Some(Event {
+            request: row.key.0,
+            sample: row.key.1,
+            token: None,
+            finish: Some(Finish::Failed(reason.into())),
+        }))
+    }
+}

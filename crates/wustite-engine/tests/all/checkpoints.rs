@@ -1,0 +1,128 @@
+use std::fs;
+
+use safetensors::Dtype;
+use serde_json::{Value, json};
+use wustite::Device;
+use wustite_engine::{Checkpoint, Engine, Sampling};
+
+use crate::fixture::{END, Model};
+use crate::{largest_difference, load, logprobs, small};
+
+fn output_of(model: &Model) -> Vec<f32> {
+    logprobs(&mut load(model, &Device::cpu(), small()).unwrap())
+}
+
+#[track_caller]
+fn assert_refused<T: std::fmt::Debug>(result: wustite_engine::Result<T>, cause: &str) {
+    let error = result.unwrap_err().to_string();
+    assert!(error.contains(cause), "{error:?} does not name {cause:?}");
+}
+
+#[test]
+fn every_storage_gives_the_same_model() {
+    let model = Model::new("qwen2");
+    let expected = output_of(&model);
+    for (dtype, shards) in [(Dtype::BF16, 3), (Dtype::F16, 1), (Dtype::F32, 2)] {
+        assert!(largest_difference(&output_of(&Model { dtype, shards, ..model.clone() }), &expected) < 1e-4);
+    }
+}
+
+#[test]
+fn old_and_new_config_keys_give_the_same_model() {
+    let config = |model: &Model| Checkpoint::open(model.save().path()).unwrap().config().clone();
+    let mut scaling = json!({
+        "rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0,
+        "original_max_position_embeddings": 32,
+    });
+    let plain = Model::new("llama");
+    let old = plain.clone().with("rope_scaling", scaling.clone()).with("torch_dtype", json!("float16"));
+    scaling["rope_theta"] = json!(500);
+    let new =
+        plain.clone().with("rope_theta", Value::Null).with("rope_parameters", scaling).with("dtype", json!("float16"));
+    assert_eq!(config(&old), config(&new));
+    assert!(largest_difference(&output_of(&old), &output_of(&plain)) > 0.01);
+}
+
+#[test]
+fn tied_embeddings_need_no_head_and_untied_ones_do() {
+    let tied = Model::new("qwen3").with("tie_word_embeddings", json!(true));
+    let mut headless = tied.clone();
+    headless.tensors.remove("lm_head.weight");
+    assert_eq!(output_of(&headless), output_of(&tied));
+    let untied = headless.with("tie_word_embeddings", json!(false));
+    assert_refused(load(&untied, &Device::cpu(), small()), "no tensor lm_head.weight");
+}
+
+#[test]
+fn a_config_that_cannot_run_is_refused_by_name() {
+    for (key, value, cause) in [
+        ("architectures", json!(["GPT2LMHeadModel"]), "GPT2LMHeadModel is not supported"),
+        ("model_type", json!("qwen3_moe"), "qwen3_moe is not supported"),
+        ("quantization_config", json!({ "quant_method": "awq" }), "awq quantisation"),
+        ("rope_scaling", json!({ "type": "yarn", "factor": 4 }), "RoPE scaling yarn"),
+        ("rope_parameters", json!({ "rope_type": "llama3" }), "low_freq_factor is missing"),
+        ("rope_theta", json!(-1), "rope_theta is -1"),
+        ("use_sliding_window", json!(true), "use_sliding_window"),
+        ("hidden_act", json!("relu"), "hidden_act relu"),
+        ("hidden_size", json!(1u64 << 60), "hidden_size is"),
+        ("hidden_size", json!("128"), "hidden_size: invalid type"),
+        ("num_hidden_layers", json!(0), "num_hidden_layers is 0"),
+        ("num_key_value_heads", json!(3), "no multiple"),
+        ("vocab_size", Value::Null, "vocab_size is missing"),
+        ("intermediate_size", json!(200), "has shape [192, 128], and the config calls for [200, 128]"),
+    ] {
+        assert_refused(load(&Model::new("llama").with(key, value), &Device::cpu(), small()), cause);
+    }
+    assert_refused(load(&Model { dtype: Dtype::I8, ..Model::new("llama") }, &Device::cpu(), small()), "is I8");
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_model_beyond_memory_is_refused_before_it_is_allocated() {
+    let huge = Model::new("llama").with("hidden_size", json!(1 << 16)).with("intermediate_size", json!(1 << 18));
+    let folder = huge.with("num_hidden_layers", json!(10)).save();
+    let checkpoint = Checkpoint::random(folder.path().to_str().unwrap(), 0).unwrap();
+    assert_refused(Engine::new(&checkpoint, &Device::cpu(), &small()), "too little memory on cpu");
+}
+
+#[test]
+fn missing_and_damaged_weight_files_are_named() {
+    let folder = Model { shards: 2, ..Model::new("llama") }.save();
+    let open = || Engine::new(&Checkpoint::open(folder.path())?, &Device::cpu(), &small());
+    let (shard, index) =
+        (folder.path().join("model-1.safetensors"), folder.path().join("model.safetensors.index.json"));
+    let whole = fs::read(&shard).unwrap();
+    for length in [0, 5, 100, whole.len() - 1] {
+        fs::write(&shard, &whole[..length]).unwrap();
+        assert_refused(open(), "model-1.safetensors: cut off");
+    }
+    fs::write(&shard, "version https://git-lfs.github.com/spec/v1\n").unwrap();
+    assert_refused(open(), "git lfs pull");
+    fs::remove_file(&shard).unwrap();
+    assert_refused(open(), "model-1.safetensors: ");
+    fs::write(&index, r#"{"weight_map": {"a": "../model.safetensors"}}"#).unwrap();
+    assert_refused(open(), "not a plain file name");
+    fs::remove_file(&index).unwrap();
+    assert_refused(open(), "no weights");
+}
+
+#[test]
+fn configs_may_have_a_mark_crlf_blank_lines_and_unknown_keys() {
+    let model = Model::new("llama");
+    let folder = model.save();
+    let plain = Checkpoint::open(folder.path()).unwrap();
+    assert_eq!((plain.end_tokens(), plain.default_sampling()), (&[END][..], Sampling::greedy()));
+
+    let generation = json!({ "eos_token_id": [3, 4], "do_sample": true, "temperature": 0.5, "top_k": 20, "new": {} });
+    for (name, value) in
+        [("config.json", &model.with("new", json!([1])).config), ("generation_config.json", &generation)]
+    {
+        fs::write(folder.path().join(name), format!("\u{feff}\n{value:#}\n").replace('\n', "\r\n\r\n")).unwrap();
+    }
+    let messy = Checkpoint::open(folder.path()).unwrap();
+    assert_eq!(messy.config(), plain.config());
+    assert_eq!(
+        (messy.end_tokens(), messy.default_sampling()),
+        (&[3, 4][..], Sampling::greedy().temperature(0.5).top_k(20))
+    );
+}

@@ -1,0 +1,83 @@
+"""Compares greedy tokens and decode speed on the CPU with transformers in FP32.
+
+transformers is fed our tokens, so one close call does not excuse the rest of an answer. The exit status is 1 if a
+token differs where its top two logits are 0.5 or more apart, or, with --speed, if we decode more slowly.
+"""
+
+import argparse
+import statistics
+import time
+from typing import Any
+
+import torch
+from program import SMOL, generate
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+CLEAR_MARGIN = 0.5
+SPEED_TOKENS = 64
+PROMPTS = [
+    "What is the capital of France?",
+    "Write a Python function that reverses a linked list.",
+    "Explain why the sky is blue to a child of five.",
+    "Translate into German: the café closes at 9 o'clock 🙂",
+    "List the planets in order, with one fact about each.",
+    "Summarise this: " + "The tide comes in twice a day, because the Moon pulls on the oceans. " * 20,
+]
+
+
+def tokens_agree(program: str, name: str, model: Any, tokenizer: Any) -> bool:
+    total = equal = clear_but_different = 0
+    for chat in (True, False):
+        answers = generate(program, name, PROMPTS, "--device", "cpu", "--max-tokens", 64, *["--chat"] * chat).ids
+        for prompt, answer in zip(PROMPTS, answers, strict=True):
+            message = [{"role": "user", "content": prompt}]
+            if chat:
+                ids = tokenizer.apply_chat_template(message, add_generation_prompt=True, return_dict=True)["input_ids"]
+            else:
+                ids = tokenizer(prompt)["input_ids"]
+            best = model(torch.tensor([ids + answer[:-1]]), logits_to_keep=len(answer)).logits[0].topk(2)
+            same = best.indices[:, 0] == torch.tensor(answer)
+            total += len(answer)
+            equal += int(same.sum())
+            clear_but_different += int((~same & (best.values[:, 0] - best.values[:, 1] >= CLEAR_MARGIN)).sum())
+    print(f"{equal} of {total} tokens are equal; {clear_but_different} differ at a margin of {CLEAR_MARGIN} or more")
+    return clear_but_different == 0
+
+
+def decode_speed(model: Any, ids: list[int]) -> float:
+    output = model(torch.tensor([ids]))
+    start = time.perf_counter()
+    for _ in range(SPEED_TOKENS):
+        output = model(output.logits[:, -1:].argmax(-1), past_key_values=output.past_key_values)
+    return SPEED_TOKENS / (time.perf_counter() - start)
+
+
+def is_as_fast(program: str, name: str, fp32: Any, tokenizer: Any) -> bool:
+    bf16 = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
+    ids = tokenizer(PROMPTS[0])["input_ids"]
+    flags = ("--device", "cpu", "--ignore-eos", "--max-tokens", SPEED_TOKENS + 1)
+    rounds = [
+        (generate(program, name, PROMPTS[:1], *flags).tokens_per_second, decode_speed(fp32, ids), decode_speed(bf16, ids))
+        for _ in range(3)
+    ]
+    ours, *theirs = (statistics.median(speeds) for speeds in zip(*rounds, strict=True))
+    print(f"decode tokens/s: wustite {ours:.1f}, transformers FP32 {theirs[0]:.1f}, BF16 {theirs[1]:.1f}")
+    return ours >= max(theirs)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("program", help="the wustite program")
+    parser.add_argument("--model", default=SMOL)
+    parser.add_argument("--speed", action="store_true", help="also compare speed, which needs an idle machine")
+    args = parser.parse_args()
+    torch.set_grad_enabled(False)
+    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+    tokenizer = AutoTokenizer.from_pretrained(args.model)
+    checks = [tokens_agree, is_as_fast] if args.speed else [tokens_agree]
+    passed = [check(args.program, args.model, model, tokenizer) for check in checks]
+    raise SystemExit(not all(passed))
+
+
+if __name__ == "__main__":
+    main()

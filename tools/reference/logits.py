@@ -1,0 +1,145 @@
+"""Compares our logits, fused and unfused, with those of transformers in FP32.
+
+A MODEL is a checkpoint folder; a config file, which transformers fills with random weights and saves; or `families`,
+a tiny random model of each supported kind. The error is the relative L2 distance of a row of centred logits, over
+prefill and decode rows. On the CPU it must be below 1e-3. On a GPU its mean must be at most 1.25 times that of
+transformers' own 16-bit run.
+"""
+
+import argparse
+import json
+import random
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from program import generate
+from transformers import AutoConfig, AutoModelForCausalLM
+
+CPU_LIMIT, GPU_RATIO_LIMIT = 1e-3, 1.25
+# With a budget of 256 tokens these give chunked prefill, mixed steps and padded decode steps.
+PROMPT_LENGTHS, ANSWER_LENGTH, TOKEN_BUDGET = (1, 17, 100, 300, 45), 12, 256
+TINY = {
+    "num_hidden_layers": 2,
+    "hidden_size": 256,
+    "intermediate_size": 384,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "vocab_size": 1000,
+    "initializer_range": 0.06,
+}
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+FAMILIES: dict[str, dict[str, Any]] = {
+    "llama3-rope": {"model_type": "llama", "rope_scaling": LLAMA3_ROPE, "dtype": "bfloat16"},
+    "llama-bias-f32": {"model_type": "llama", "attention_bias": True, "dtype": "float32"},
+    "qwen2-f16": {"model_type": "qwen2", "tie_word_embeddings": True, "dtype": "float16"},
+    "qwen3": {"model_type": "qwen3", "head_dim": 128, "dtype": "bfloat16"},
+}
+
+
+def save_random(settings: dict[str, Any], folder: Path, device: str) -> None:
+    torch.manual_seed(0)
+    with torch.device(device):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**settings))
+    # Norms start as ones and biases as zeros, which would hide a mistake in either.
+    for parameter in model.parameters():
+        if parameter.dim() == 1:
+            parameter.add_(0.2 * torch.randn_like(parameter))
+    model.save_pretrained(folder, max_shard_size=model.get_memory_footprint() * 3 // 4)
+
+
+def save_number_tokenizer(folder: Path, vocabulary: int) -> None:
+    """A tokenizer that reads a prompt as token ids."""
+    model = {"type": "WordLevel", "vocab": {str(token): token for token in range(vocabulary)}, "unk_token": "0"}
+    (folder / "tokenizer.json").write_text(json.dumps({"model": model, "pre_tokenizer": {"type": "WhitespaceSplit"}}))
+
+
+def checkpoints(names: list[str], device: str) -> Iterator[tuple[str, Path]]:
+    sources: dict[str, Path | dict[str, Any]] = {}
+    for name in names:
+        if name == "families":
+            sources |= {family: TINY | settings for family, settings in FAMILIES.items()}
+        else:
+            sources[Path(name).stem] = Path(name) if Path(name).is_dir() else json.loads(Path(name).read_text())
+    for name, source in sources.items():
+        with tempfile.TemporaryDirectory() as scratch:
+            if isinstance(source, Path):
+                for file in [source / "config.json", *source.glob("*.safetensors*")]:
+                    Path(scratch, file.name).symlink_to(file.resolve())
+            else:
+                save_random(source, Path(scratch), device)
+            yield name, Path(scratch)
+
+
+def errors(logits: torch.Tensor, exact: torch.Tensor) -> torch.Tensor:
+    logits, exact = (rows.double() - rows.double().mean(-1, keepdim=True) for rows in (logits, exact))
+    distances: torch.Tensor = (logits - exact).norm(dim=-1) / exact.norm(dim=-1)
+    return distances
+
+
+def answer_logits(model: Any, prompts: list[list[int]], answers: list[list[int]]) -> torch.Tensor:
+    inputs = (torch.tensor([p + a[:-1]], device=model.device) for p, a in zip(prompts, answers, strict=True))
+    return torch.cat([model(ids, logits_to_keep=ANSWER_LENGTH).logits[0].float().cpu() for ids in inputs])
+
+
+def compare(program: str, folder: Path, device: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    config = AutoConfig.from_pretrained(folder)
+    save_number_tokenizer(folder, config.vocab_size)
+    half = torch.float16 if config.dtype == torch.float16 else torch.bfloat16
+    exact_model, half_model = (
+        AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(device) for dtype in (torch.float32, half)
+    )
+    choose = random.Random(0)
+    prompts = [choose.choices(range(config.vocab_size), k=length) for length in PROMPT_LENGTHS]
+    flags = ["--device", device, "--ignore-eos", "--max-tokens", str(ANSWER_LENGTH)]
+    flags += ["--max-num-batched-tokens", str(TOKEN_BUDGET), "--output-logprobs", str(folder / "logprobs")]
+    for fused in (True, False):
+        run = generate(program, folder, [" ".join(map(str, p)) for p in prompts], *flags, *["--no-fusion"] * (not fused))
+        logprobs = torch.frombuffer(bytearray((folder / "logprobs").read_bytes()), dtype=torch.float32)
+        exact = answer_logits(exact_model, prompts, run.ids)
+        ours = errors(logprobs.view_as(exact), exact)
+        theirs = errors(answer_logits(half_model, prompts, run.ids), exact)
+        passed = ours.max() < CPU_LIMIT if device == "cpu" else ours.mean() <= GPU_RATIO_LIMIT * theirs.mean()
+        row = {
+            "device": run.device,
+            "mean_error": float(ours.mean()),
+            "max_error": float(ours.max()),
+            "transformers_mean_error": float(theirs.mean()),
+            "transformers_max_error": float(theirs.max()),
+            "passed": bool(passed),
+        }
+        yield "fused" if fused else "unfused", row
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("program", help="the wustite program")
+    parser.add_argument("models", metavar="MODEL", nargs="+")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--json", type=Path, help="write the results here too")
+    args = parser.parse_args()
+    torch.set_grad_enabled(False)
+    rows = {}
+    for name, folder in checkpoints(args.models, args.device):
+        for label, row in compare(args.program, folder, args.device):
+            rows[f"{name}, {label}"] = row
+            print(name, label, json.dumps(row), flush=True)
+    checks = {label: row["passed"] for label, row in rows.items()}
+    if args.json:
+        errors_of = {"error": "mean_error", "error of transformers in 16 bits": "transformers_mean_error"}
+        figures = {f"{label}: {what}": row[key] for label, row in rows.items() for what, key in errors_of.items()}
+        args.json.write_text(json.dumps({"checks": checks, "figures": figures, "rows": rows}))
+    raise SystemExit(not all(checks.values()))
+
+
+if __name__ == "__main__":
+    main()
