@@ -8,7 +8,7 @@ use crate::harness::{Bench, Gate, Lab, Measurement, Result, Workloads, copies_fo
 
 const ACTIVATIONS: [Activation; 3] = [Activation::Silu, Activation::Gelu, Activation::GeluTanh];
 
-fn oracle(activation: Activation, gate: f32, up: f32) -> f64 {
+pub(super) fn oracle(activation: Activation, gate: f32, up: f32) -> f64 {
     let x = gate as f64;
     let activated = match activation {
         Activation::Silu => x / (1.0 + (-x).exp()),

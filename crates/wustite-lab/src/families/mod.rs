@@ -6,6 +6,7 @@ mod activation;
 mod append;
 mod attention;
 mod embedding;
+mod gemm;
 mod norm;
 mod rope;
 pub mod runtime;
@@ -16,6 +17,7 @@ mod sampling;
 pub fn gates() -> Vec<Gate> {
     [
         attention::gates(),
+        gemm::gates(),
         norm::gates(),
         activation::gates(),
         embedding::gates(),
@@ -32,6 +34,7 @@ pub fn gates() -> Vec<Gate> {
 pub fn benches(workloads: &Workloads) -> Vec<Bench> {
     [
         attention::benches(workloads),
+        gemm::benches(workloads),
         norm::benches(workloads),
         activation::benches(workloads),
         rope::benches(workloads),
