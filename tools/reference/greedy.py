@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from program import SMOL, generate
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 CLEAR_MARGIN = 0.5
 SPEED_TOKENS = 64
@@ -45,11 +45,14 @@ def tokens_agree(program: str, name: str, model: Any, tokenizer: Any) -> bool:
 
 
 def decode_speed(model: Any, ids: list[int]) -> float:
-    output = model(torch.tensor([ids]))
+    cache = DynamicCache(config=model.config)
+    output = model(torch.tensor([ids]), cache=cache)
     start = time.perf_counter()
     for _ in range(SPEED_TOKENS):
-        output = model(output.logits[:, -1:].argmax(-1), past_key_values=output.past_key_values)
-    return SPEED_TOKENS / (time.perf_counter() - start)
+        output = model(output.logits[:, -1:].argmax(-1), cache=cache)
+    seconds = time.perf_counter() - start
+    assert cache.get_seq_length() == len(ids) + SPEED_TOKENS
+    return SPEED_TOKENS / seconds
 
 
 def is_as_fast(program: str, name: str, fp32: Any, tokenizer: Any) -> bool:
@@ -57,7 +60,11 @@ def is_as_fast(program: str, name: str, fp32: Any, tokenizer: Any) -> bool:
     ids = tokenizer(PROMPTS[0])["input_ids"]
     flags = ("--device", "cpu", "--ignore-eos", "--max-tokens", SPEED_TOKENS + 1)
     rounds = [
-        (generate(program, name, PROMPTS[:1], *flags).tokens_per_second, decode_speed(fp32, ids), decode_speed(bf16, ids))
+        (
+            generate(program, name, PROMPTS[:1], *flags).tokens_per_second,
+            decode_speed(fp32, ids),
+            decode_speed(bf16, ids),
+        )
         for _ in range(3)
     ]
     ours, *theirs = (statistics.median(speeds) for speeds in zip(*rounds, strict=True))

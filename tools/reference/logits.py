@@ -103,7 +103,9 @@ def compare(program: str, folder: Path, device: str) -> Iterator[tuple[str, dict
     flags = ["--device", device, "--ignore-eos", "--max-tokens", str(ANSWER_LENGTH)]
     flags += ["--max-num-batched-tokens", str(TOKEN_BUDGET), "--output-logprobs", str(folder / "logprobs")]
     for fused in (True, False):
-        run = generate(program, folder, [" ".join(map(str, p)) for p in prompts], *flags, *["--no-fusion"] * (not fused))
+        run = generate(
+            program, folder, [" ".join(map(str, p)) for p in prompts], *flags, *["--no-fusion"] * (not fused)
+        )
         logprobs = torch.frombuffer(bytearray((folder / "logprobs").read_bytes()), dtype=torch.float32)
         exact = answer_logits(exact_model, prompts, run.ids)
         ours = errors(logprobs.view_as(exact), exact)

@@ -124,7 +124,7 @@ pub struct EngineArgs {
     #[arg(long)]
     no_graphs: bool,
     /// Which graphs share an executable
-    #[arg(long, value_name = "off|exact|coarse", default_value = "exact")]
+    #[arg(long, value_name = "off|exact|coarse", default_value_t)]
     graph_dedup: Folding,
     /// Size a graph's launches by its row class, or by its bucket
     #[arg(long, value_name = "class|bucket", default_value = "class", hide_possible_values = true)]

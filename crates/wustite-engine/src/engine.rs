@@ -128,3 +128,60 @@ impl std::fmt::Debug for Engine {
         f.debug_tuple("Engine").field(&self.statistics()).finish()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use wustite::KernelSet;
+
+    use super::*;
+    use crate::Finish;
+
+    const CONFIG: &str = r#"{"model_type": "llama", "num_hidden_layers": 1, "hidden_size": 64,
+        "intermediate_size": 64, "num_attention_heads": 1, "vocab_size": 64}"#;
+
+    fn tiny_engine(device: &Device) -> Engine {
+        let folder = tempfile::tempdir().unwrap();
+        std::fs::write(folder.path().join("config.json"), CONFIG).unwrap();
+        let checkpoint = Checkpoint::random(folder.path().to_str().unwrap(), 0).unwrap();
+        let options = Options::new().max_sequences(1).max_batched_tokens(8).kv_cache_tokens(64).overlap(true);
+        Engine::new(&checkpoint, device, &options).unwrap()
+    }
+
+    fn drain(engine: &mut Engine) -> Vec<(Option<u32>, Option<Finish>)> {
+        let steps = std::iter::from_fn(|| (!engine.is_idle()).then(|| engine.step().unwrap()));
+        steps.flatten().map(|event| (event.token.map(|token| token.id), event.finish)).collect()
+    }
+
+    #[test]
+    fn a_rejected_step_voids_the_one_behind_it_and_the_engine_goes_on() {
+        for device in [Device::cpu(), Device::emulated(KernelSet::Hopper)] {
+            let mut engine = tiny_engine(&device);
+            let good = Request::new([1, 2, 3]).max_tokens(3);
+            engine.add(&good).unwrap();
+            let expected = drain(&mut engine);
+
+            // A scheduler that believes in a larger vocabulary lets a bad id reach the device.
+            let limits = Limits { vocabulary: 100, ..engine.limits() };
+            let settings =
+                Settings { max_sequences: 1, max_batched_tokens: 8, prefix_caching: true, end_tokens: vec![], limits };
+            engine.scheduler = Scheduler::new(settings, engine.runner.new_pager().unwrap());
+            engine.add(&Request::new([99]).max_tokens(1)).unwrap();
+            engine.add(&good).unwrap();
+            let events = drain(&mut engine);
+            assert!(matches!(&events[0], (None, Some(Finish::Failed(cause))) if cause.contains("id 99")), "{events:?}");
+            assert_eq!((&events[1..], engine.statistics().used_pages), (&expected[..], 0));
+        }
+    }
+
+    #[test]
+    fn a_lost_device_stops_the_engine() {
+        let device = Device::emulated(KernelSet::Hopper);
+        let mut engine = tiny_engine(&device);
+        engine.add(&Request::new([1])).unwrap();
+        engine.step().unwrap();
+        device.fail_after(0, true);
+        assert!(matches!(engine.step(), Err(Error::Device(wustite::Error::DeviceLost(_)))));
+        assert!(matches!(engine.step(), Err(Error::Stopped(_))));
+        assert!(matches!(engine.add(&Request::new([1])), Err(Error::Stopped(_))));
+    }
+}

@@ -33,7 +33,7 @@ impl Default for Options {
             prefix_caching: true,
             overlap: None,
             graphs: true,
-            folding: Folding::Exact,
+            folding: Folding::default(),
             bucket_sized_launches: false,
             fusion: true,
         }

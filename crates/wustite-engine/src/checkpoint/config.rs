@@ -130,7 +130,7 @@ fn refuse_unsupported_features(keys: &Keys) -> Result<(), String> {
         return Err(format!("{method} quantisation is not supported; use a BF16, FP16 or F32 checkpoint"));
     }
     if let Some(name) = keys.get::<String>("hidden_act")?.filter(|name| name != "silu" && name != "swish") {
-        return Err(format!("hidden_act {name} is not supported; only silu is"));
+        return Err(format!("hidden_act {name:?} is not supported; only silu is"));
     }
     for key in ["mlp_bias", "use_sliding_window", "rope_interleaved"] {
         if keys.flag(key)? {

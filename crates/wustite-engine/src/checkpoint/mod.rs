@@ -132,7 +132,7 @@ impl Generation {
 }
 
 #[derive(Debug, Deserialize)]
-#[serde(untagged, expecting = "eos_token_id must be a token id or a list of them")]
+#[serde(untagged, expecting = "expected an end token's id, or a list of them")]
 enum TokenIds {
     One(u32),
     Many(Vec<u32>),
@@ -172,7 +172,10 @@ pub fn read_text(path: &Path) -> Result<String> {
 }
 
 fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
-    serde_json::from_str(&read_text(path)?).map_err(|error| Error::file(path, error))
+    serde_json::from_str(&read_text(path)?).map_err(|error| match error.is_data() {
+        true => Error::file(path, error),
+        false => Error::file(path, format_args!("not valid JSON: {error}")),
+    })
 }
 
 pub(crate) fn read_json_if_present<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {

@@ -16,7 +16,7 @@ fn engine(options: Options) -> Engine {
 fn churn(seed: u64, alone: &mut Engine) -> Statistics {
     let mut random = fastrand::Rng::with_seed(seed);
     let options = Options::new().max_sequences(random.usize(2..7)).max_batched_tokens(random.usize(5..48));
-    let mut engine = engine(options.kv_cache_tokens(16 * random.usize(5..9)).overlap(seed % 4 != 0));
+    let mut engine = engine(options.kv_cache_tokens(16 * random.usize(5..9)).overlap(!seed.is_multiple_of(4)));
     let (mut owed, mut requests) = (BTreeMap::<_, VecDeque<Token>>::new(), Vec::new());
     while requests.len() < 12 || !engine.is_idle() {
         if requests.len() < 12 && random.u32(..4) == 0 {

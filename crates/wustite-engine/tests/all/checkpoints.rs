@@ -63,7 +63,7 @@ fn a_config_that_cannot_run_is_refused_by_name() {
         ("rope_parameters", json!({ "rope_type": "llama3" }), "low_freq_factor is missing"),
         ("rope_theta", json!(-1), "rope_theta is -1"),
         ("use_sliding_window", json!(true), "use_sliding_window"),
-        ("hidden_act", json!("relu"), "hidden_act relu"),
+        ("hidden_act", json!("relu"), r#"hidden_act "relu""#),
         ("hidden_size", json!(1u64 << 60), "hidden_size is"),
         ("hidden_size", json!("128"), "hidden_size: invalid type"),
         ("num_hidden_layers", json!(0), "num_hidden_layers is 0"),
