@@ -117,7 +117,7 @@ impl Attention {
 
     fn admit_workspace(&mut self, scope: &mut Scope<'_>) -> Result<Global<u8>> {
         scope.expect_device(self.workspace.device())?;
-        self.captured |= scope.is_capturing();
+        self.captured |= scope.may_be_recorded();
         scope.write("workspace", &self.workspace.view_mut())
     }
 

@@ -28,7 +28,7 @@ impl Stream {
         scope.hand_over().map(|()| value)
     }
 
-    /// The latest rejection from enqueued work that has finished, if one has not been taken yet. It never waits.
+    /// A rejection that enqueued work has reported since the last was taken. Of several, one is kept. It never waits.
     pub fn take_rejection(&self) -> Option<Rejection> {
         // SAFETY: the word is aligned host memory that lives as long as the stream. The device stores it whole.
         let report =

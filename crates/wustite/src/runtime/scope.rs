@@ -55,6 +55,11 @@ impl<'s> Scope<'s> {
         matches!(self.mode, Mode::Captured(_))
     }
 
+    /// Whether commands may end up in a graph: ours, or that of a library which is capturing the stream.
+    pub(crate) fn may_be_recorded(&self) -> bool {
+        !matches!(self.mode, Mode::Submitted)
+    }
+
     /// The `CUstream`, for a vendor library.
     pub(crate) fn raw_stream(&self) -> usize {
         self.queue.handle.0
@@ -122,9 +127,14 @@ impl<'s> Scope<'s> {
         self.ticket().retained.push(resource);
     }
 
-    /// Where a kernel reports bad metadata. Asking for it adds one small launch at the end of the scope.
+    /// Where a kernel reports bad metadata. Asking for it may add one small launch at the end of the scope.
     pub(crate) fn status(&mut self) -> Result<Status> {
         let queue = self.queue;
+        if matches!(self.mode, Mode::Enqueued) {
+            // Enqueued scopes share one report, so a kernel can write straight to it.
+            self.lease("stream", &queue.report, Access::Write)?;
+            return Ok(Status(Global::at(queue.report.address)));
+        }
         self.lease("stream", &queue.status, Access::Write)?;
         let word = Global::at(queue.status.address);
         self.watch(word);

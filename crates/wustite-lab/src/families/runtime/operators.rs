@@ -6,8 +6,9 @@ use std::time::Duration;
 use wustite::gemm::{GemmSpec, Provider, Weights};
 use wustite::graph::{Folding, GraphRegistry};
 use wustite::{
-    Activation, AppendSpec, ArgmaxSpec, DType, EmbeddingSpec, GatedActivationSpec, KvCache, RmsNormSpec, RopeSpec,
-    Rotation, SamplerSpec, Sampling, Scope, Tensor, View, bf16,
+    Activation, AppendSpec, ArgmaxSpec, Attention, AttentionAlgorithm, AttentionSpec, AttentionState, Batch, DType,
+    EmbeddingSpec, GatedActivationSpec, KernelSet, KvCache, RmsNormSpec, RopeSpec, Rotation, SamplerSpec, Sampling,
+    Scope, StateMergeSpec, Tensor, View, bf16,
 };
 
 use super::foreign::{Foreign, Kernel};
@@ -57,6 +58,11 @@ fn calls(lab: &mut Lab) -> Result<Vec<(&'static str, Call)>> {
     let (rope, fused_rope) = (RopeSpec::new(DTYPE, 64).plan(device)?, RopeSpec::new(DTYPE, 64).plan(device)?);
     let mut append = AppendSpec::new(DTYPE, 1, 64).page_size(4).capacity(2).plan(device)?;
     let gemm = GemmSpec::new(DTYPE, 2, 64, 128).rms_norm(1e-6).bias(true).provider(Provider::Native).plan(device)?;
+    let attention =
+        |algorithm| AttentionSpec::new(DTYPE, 2, 1, 64).capacity(1, 2, 2).algorithm(algorithm).plan(device).map(attend);
+    let hopper = device.info().kernel_set == Some(KernelSet::Hopper);
+    let warpgroups = if hopper { AttentionAlgorithm::Warpgroups } else { AttentionAlgorithm::Warps };
+    let merge = StateMergeSpec::new(DTYPE, 64).plan(device)?;
     let counts = lab.vector(&[1])?;
 
     let calls: [(&str, Call); _] = [
@@ -128,8 +134,34 @@ fn calls(lab: &mut Lab) -> Result<Vec<(&'static str, Call)>> {
                 append.run_with_rope(s, rotation, q?, k?, v?, &cache)
             }),
         ),
+        ("attention on warps", attention(AttentionAlgorithm::Warps)?),
+        ("attention on warpgroups", attention(warpgroups)?),
+        (
+            "merge",
+            Box::new(move |s, inputs, out, produce| {
+                produce();
+                // Two BF16 values read as one F32 are an ordinary number too.
+                let state = |bytes, start| -> wustite::Result<_> {
+                    let lse = part(bytes, start + 256, DType::F32, &[2, 1])?;
+                    Ok(AttentionState::new(part(bytes, start, DTYPE, &[2, 1, 64])?, lse))
+                };
+                merge.run(s, state(inputs.0, 0)?, state(inputs.0, 512)?, state(out, 0)?)
+            }),
+        ),
     ];
     Ok(calls.into())
+}
+
+/// The update must wait for its metadata, and then the run for its queries and its cache.
+fn attend(mut attention: Attention) -> Call {
+    Box::new(move |s, inputs, out, produce| {
+        produce();
+        let (table, lengths) = (inputs.integers(0, 2)?.reshape(&[1, 2])?, inputs.integers(20, 1)?);
+        attention.update(s, Batch::block_table(inputs.integers(0, 2)?, table, lengths, 3))?;
+        produce();
+        let cache = KvCache::paged(inputs.floats(1024, &[3, 16, 1, 64])?, inputs.floats(5120, &[3, 16, 1, 64])?)?;
+        attention.run(s, inputs.floats(0, &[2, 2, 64])?, &cache, part(out, 0, DTYPE, &[2, 2, 64])?)
+    })
 }
 
 /// Captures of the same call are equal to the byte, whatever lay on the stack: no parameter struct has padding.

@@ -67,13 +67,16 @@ pub fn rejection(lab: &mut Lab) -> Result<()> {
 
 pub fn enqueued_rejection(lab: &mut Lab) -> Result<()> {
     let mut lookup = Lookup::new(&lab.device)?;
-    for ids in [[0, 1], [1, 4], [3, 2]] {
-        // SAFETY: nothing else uses the tensors until the stream is idle.
-        unsafe { lab.stream.enqueue(|s| lookup.run_on(s, ids))? };
+    for (bad, index, value) in [([5, 0], 0, 5), ([1, 4], 1, 4), ([1, 9], 1, 9)] {
+        for ids in [[0, 1], bad, [3, 2]] {
+            // SAFETY: nothing else uses the tensors until the stream is idle.
+            unsafe { lab.stream.enqueue(|s| lookup.run_on(s, ids))? };
+        }
+        expect_rejection(lab.stream.synchronize(), RejectionKind::TokenId, index, value)?;
+        lab.stream.synchronize()?;
+        lookup.expect([13.0, 12.0])?;
     }
-    expect_rejection(lab.stream.synchronize(), RejectionKind::TokenId, 1, 4)?;
-    lab.stream.synchronize()?;
-    lookup.expect([13.0, 12.0])
+    Ok(())
 }
 
 pub fn in_flight(lab: &mut Lab) -> Result<()> {

@@ -1,0 +1,46 @@
+"""GPU operators for LLM inference, with every kernel written in Rust.
+
+Operators read and write PyTorch tensors, NumPy arrays and other DLPack arrays in place. On a GPU they run on
+PyTorch's current stream and never wait for it, so they can be captured with ``torch.cuda.graph``.
+
+``wustite.torch`` has the same operators for ``torch.compile``, and importing ``wustite.transformers`` registers
+``attn_implementation="wustite"``.
+"""
+
+from wustite._errors import DeviceError, MetadataError
+from wustite._native import (
+    VERSION,
+    Append,
+    Argmax,
+    Attention,
+    Gemm,
+    Graph,
+    GraphRegistry,
+    Rope,
+    Sampler,
+    check,
+    embedding,
+    gated_activation,
+    merge_states,
+    rms_norm,
+)
+
+__version__ = VERSION
+
+__all__ = [
+    "Append",
+    "Argmax",
+    "Attention",
+    "DeviceError",
+    "Gemm",
+    "Graph",
+    "GraphRegistry",
+    "MetadataError",
+    "Rope",
+    "Sampler",
+    "check",
+    "embedding",
+    "gated_activation",
+    "merge_states",
+    "rms_norm",
+]

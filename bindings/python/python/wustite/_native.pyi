@@ -1,0 +1,229 @@
+from collections.abc import Mapping
+from typing import Any, Literal, Protocol, TypeAlias, TypedDict, TypeVar, final, type_check_only
+
+from typing_extensions import Self, disjoint_base
+
+__all__ = [
+    "VERSION",
+    "Append",
+    "Argmax",
+    "Attention",
+    "Gemm",
+    "Graph",
+    "GraphRegistry",
+    "Rope",
+    "Sampler",
+    "check",
+    "embedding",
+    "gated_activation",
+    "merge_states",
+    "rms_norm",
+]
+
+@type_check_only
+class Array(Protocol):
+    """A PyTorch tensor, a NumPy array, or anything else with DLPack."""
+
+    def __dlpack_device__(self) -> tuple[Any, int]: ...
+
+_A = TypeVar("_A", bound=Array)
+# A name such as "bfloat16", or a dtype of PyTorch's or NumPy's.
+_DType: TypeAlias = object
+# "cpu", "cuda", "cuda:N", N or a torch.device.
+_Device: TypeAlias = object
+_Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh"]
+
+VERSION: str
+
+def check() -> None: ...
+def rms_norm(
+    x: _A,
+    weight: Array,
+    *,
+    epsilon: float = 1e-6,
+    weight_offset: float = 0.0,
+    residual: Array | None = None,
+    out: _A | None = None,
+) -> _A: ...
+def gated_activation(gate: _A, up: Array, *, activation: _Activation = "silu", out: _A | None = None) -> _A: ...
+def embedding(ids: Array, table: _A, *, out: _A | None = None) -> _A: ...
+def merge_states(
+    first: _A,
+    first_lse: _A,
+    second: Array,
+    second_lse: Array,
+    *,
+    lse_base_2: bool = False,
+    out: _A | None = None,
+    out_lse: _A | None = None,
+) -> tuple[_A, _A]: ...
+
+@disjoint_base
+class Attention:
+    def __new__(
+        cls,
+        dtype: _DType,
+        query_heads: int,
+        kv_heads: int,
+        head_dim: int,
+        *,
+        device: _Device,
+        page_size: int | None = 16,
+        max_requests: int = 256,
+        max_tokens: int = 16384,
+        max_page_ids: int = 1048576,
+        causal: bool = True,
+        window: int | None = None,
+        scale: float | None = None,
+        soft_cap: float | None = None,
+        lse_base_2: bool = False,
+        batch_invariant: bool = False,
+        algorithm: Literal["warps", "warpgroups"] | None = None,
+    ) -> Self: ...
+    def update_csr(
+        self, query_indptr: Array, page_indptr: Array, page_ids: Array, last_page_lengths: Array, pool_pages: int
+    ) -> None: ...
+    def update_block_table(self, query_indptr: Array, table: Array, kv_lengths: Array, pool_pages: int) -> None: ...
+    def update_ragged(self, query_indptr: Array, kv_indptr: Array, kv_tokens: int) -> None: ...
+    def run(
+        self,
+        queries: _A,
+        keys: Array,
+        values: Array,
+        *,
+        sinks: Array | None = None,
+        lse: Array | None = None,
+        out: _A | None = None,
+    ) -> _A: ...
+
+@disjoint_base
+class Rope:
+    def __new__(
+        cls,
+        dtype: _DType,
+        head_dim: int,
+        *,
+        device: _Device,
+        theta: float = 10000.0,
+        rotary_dim: int | None = None,
+        interleaved: bool = False,
+        scaling: Mapping[str, Any] | None = None,
+    ) -> Self: ...
+    def run(
+        self,
+        positions: Array,
+        q: Array,
+        k: Array,
+        *,
+        table: Array | None = None,
+        q_weight: Array | None = None,
+        k_weight: Array | None = None,
+        epsilon: float = 1e-6,
+    ) -> None: ...
+
+@disjoint_base
+class Append:
+    def __new__(
+        cls,
+        dtype: _DType,
+        kv_heads: int,
+        head_dim: int,
+        *,
+        device: _Device,
+        page_size: int = 16,
+        max_tokens: int = 16384,
+    ) -> Self: ...
+    def update(self, slots: Array, reference_counts: Array) -> None: ...
+    def run(self, k: Array, v: Array, keys: Array, values: Array) -> None: ...
+    def run_with_rope(
+        self,
+        rope: Rope,
+        positions: Array,
+        q: Array,
+        k: Array,
+        v: Array,
+        keys: Array,
+        values: Array,
+        *,
+        table: Array | None = None,
+        q_weight: Array | None = None,
+        k_weight: Array | None = None,
+        epsilon: float = 1e-6,
+    ) -> None: ...
+
+@disjoint_base
+class Gemm:
+    def __new__(
+        cls,
+        dtype: _DType,
+        max_rows: int,
+        out_features: int,
+        in_features: int,
+        *,
+        device: _Device,
+        weight_dtype: _DType | None = None,
+        output_dtype: _DType | None = None,
+        norm_epsilon: float | None = None,
+        bias: bool = False,
+        activation: _Activation | None = None,
+        accumulate: bool = False,
+        constant_weights: bool = False,
+        provider: Literal["native", "cublaslt"] | None = None,
+    ) -> Self: ...
+    def run(
+        self, x: _A, w: Array, *, norm: Array | None = None, bias: Array | None = None, out: _A | None = None
+    ) -> _A: ...
+    @property
+    def out_features(self) -> int: ...
+    @property
+    def output_dtype(self) -> str: ...
+    @property
+    def accumulate(self) -> bool: ...
+
+@disjoint_base
+class Sampler:
+    def __new__(cls, dtype: _DType, vocabulary: int, *, device: _Device, max_rows: int = 256) -> Self: ...
+    def run(
+        self,
+        logits: _A,
+        seeds: Array,
+        positions: Array,
+        *,
+        temperature: Array | None = None,
+        top_k: Array | None = None,
+        top_p: Array | None = None,
+        min_p: Array | None = None,
+        logprobs: Array | None = None,
+        faults: Array | None = None,
+        out: _A | None = None,
+    ) -> _A: ...
+
+@disjoint_base
+class Argmax:
+    def __new__(cls, dtype: _DType, vocabulary: int, *, device: _Device, max_rows: int = 256) -> Self: ...
+    def run(self, logits: _A, *, out: _A | None = None) -> _A: ...
+
+@type_check_only
+class GraphStats(TypedDict):
+    captures: int
+    executables: int
+    identical: int
+    probes: int
+    updates: int
+    update_seconds: float
+    instantiate_seconds: float
+    refusals: dict[str, int]
+    replays: dict[str, int]
+
+@final
+class GraphRegistry:
+    def __new__(cls, *, device: _Device, folding: Literal["off", "exact", "coarse"] = "coarse") -> Self: ...
+    def adopt(self, graph: object, shape: object = None) -> Graph: ...
+    def stats(self) -> GraphStats: ...
+
+@final
+class Graph:
+    def replay(self) -> None: ...
+    def prepare(self) -> None: ...
+    @property
+    def node_count(self) -> int: ...

@@ -1,0 +1,253 @@
+"""The operators of ``wustite``, with the same names and arguments, in a form that ``torch.compile`` can trace.
+
+Each call goes through a ``torch.library`` operator, which costs host time that a compiled or captured model does not
+notice. Make plans and call their ``update`` methods outside the compiled function.
+"""
+
+import itertools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import wustite
+
+__all__ = [
+    "Append",
+    "Argmax",
+    "Attention",
+    "Gemm",
+    "Rope",
+    "Sampler",
+    "embedding",
+    "gated_activation",
+    "merge_states",
+    "rms_norm",
+]
+
+_library = torch.library.Library("wustite", "DEF")
+_ops = torch.ops.wustite
+# An operator's arguments can only be tensors and numbers, so a plan goes by its number.
+_plans: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
+_numbers = itertools.count()
+
+
+def _define(name: str, function: Callable[..., object], positional: str, keywords: str) -> None:
+    """Declares an operator that writes to the arguments marked with ``!``, and returns nothing."""
+    count = positional.count(",") + 1
+    names = [argument.split()[-1] for argument in keywords.split(",") if argument]
+    plans = [index for index, argument in enumerate(positional.split(",")) if argument.split()[0] == "int"]
+
+    def run(*arguments: Any) -> None:
+        leading = [_plans[value] if index in plans else value for index, value in enumerate(arguments[:count])]
+        function(*leading, **dict(zip(names, arguments[count:], strict=True)))
+
+    _library.define(
+        f"{name}({', '.join(filter(None, [positional, keywords]))}) -> ()", tags=torch.Tag.needs_exact_strides
+    )
+    _library.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"wustite::{name}", lambda *_: None, lib=_library)
+
+
+_ROTATION = "Tensor? table, Tensor? q_weight, Tensor? k_weight, float epsilon"
+_define(
+    "rms_norm",
+    wustite.rms_norm,
+    "Tensor x, Tensor weight",
+    "float epsilon, float weight_offset, Tensor(a!)? residual, Tensor(b!) out",
+)
+_define("gated_activation", wustite.gated_activation, "Tensor gate, Tensor up", "str activation, Tensor(a!) out")
+_define("embedding", wustite.embedding, "Tensor ids, Tensor table", "Tensor(a!) out")
+_define(
+    "merge_states",
+    wustite.merge_states,
+    "Tensor first, Tensor first_lse, Tensor second, Tensor second_lse",
+    "bool lse_base_2, Tensor(a!) out, Tensor(b!) out_lse",
+)
+_define(
+    "attention",
+    wustite.Attention.run,
+    "int plan, Tensor queries, Tensor keys, Tensor values",
+    "Tensor? sinks, Tensor(a!)? lse, Tensor(b!) out",
+)
+_define("rope", wustite.Rope.run, "int plan, Tensor positions, Tensor(a!) q, Tensor(b!) k", _ROTATION)
+_define("append", wustite.Append.run, "int plan, Tensor k, Tensor v, Tensor(a!) keys, Tensor(b!) values", "")
+_define(
+    "append_with_rope",
+    wustite.Append.run_with_rope,
+    "int plan, int rope, Tensor positions, Tensor(a!) q, Tensor k, Tensor v, Tensor(b!) keys, Tensor(c!) values",
+    _ROTATION,
+)
+_define("gemm", wustite.Gemm.run, "int plan, Tensor x, Tensor w", "Tensor? norm, Tensor? bias, Tensor(a!) out")
+_define(
+    "sample",
+    wustite.Sampler.run,
+    "int plan, Tensor logits, Tensor seeds, Tensor positions",
+    "Tensor? temperature, Tensor? top_k, Tensor? top_p, Tensor? min_p, "
+    "Tensor(a!)? logprobs, Tensor(b!)? faults, Tensor(c!) out",
+)
+_define("argmax", wustite.Argmax.run, "int plan, Tensor logits", "Tensor(a!) out")
+
+
+def _or_like(out: Any, like: Any) -> Any:
+    return like.new_empty(like.shape) if out is None else out
+
+
+def _or_tokens(out: Any, logits: Any) -> Any:
+    return logits.new_empty(logits.shape[:1], dtype=torch.int32) if out is None else out
+
+
+def rms_norm(
+    x: Tensor,
+    weight: Tensor,
+    *,
+    epsilon: float = 1e-6,
+    weight_offset: float = 0.0,
+    residual: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """See ``wustite.rms_norm``."""
+    result: Tensor = _or_like(out, x)
+    _ops.rms_norm(x, weight, epsilon, weight_offset, residual, result)
+    return result
+
+
+def gated_activation(gate: Tensor, up: Tensor, *, activation: str = "silu", out: Tensor | None = None) -> Tensor:
+    """See ``wustite.gated_activation``."""
+    result: Tensor = _or_like(out, gate)
+    _ops.gated_activation(gate, up, activation, result)
+    return result
+
+
+def embedding(ids: Tensor, table: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """See ``wustite.embedding``."""
+    out = table.new_empty((ids.shape[0], table.shape[-1])) if out is None else out
+    _ops.embedding(ids, table, out)
+    return out
+
+
+def merge_states(
+    first: Tensor,
+    first_lse: Tensor,
+    second: Tensor,
+    second_lse: Tensor,
+    *,
+    lse_base_2: bool = False,
+    out: Tensor | None = None,
+    out_lse: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """See ``wustite.merge_states``."""
+    merged = _or_like(out, first), _or_like(out_lse, first_lse)
+    _ops.merge_states(first, first_lse, second, second_lse, lse_base_2, *merged)
+    return merged
+
+
+class _Numbered:
+    """Gives a plan its number. The native class has already taken the arguments."""
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        self._number = next(_numbers)
+        _plans[self._number] = self
+
+
+class Attention(_Numbered, wustite.Attention):
+    """See ``wustite.Attention``."""
+
+    def run(self, queries: Any, keys: Any, values: Any, *, sinks: Any = None, lse: Any = None, out: Any = None) -> Any:
+        out = _or_like(out, queries)
+        _ops.attention(self._number, queries, keys, values, sinks, lse, out)
+        return out
+
+
+class Rope(_Numbered, wustite.Rope):
+    """See ``wustite.Rope``."""
+
+    def run(
+        self,
+        positions: Any,
+        q: Any,
+        k: Any,
+        *,
+        table: Any = None,
+        q_weight: Any = None,
+        k_weight: Any = None,
+        epsilon: float = 1e-6,
+    ) -> None:
+        _ops.rope(self._number, positions, q, k, table, q_weight, k_weight, epsilon)
+
+
+class Append(_Numbered, wustite.Append):
+    """See ``wustite.Append``."""
+
+    def run(self, k: Any, v: Any, keys: Any, values: Any) -> None:
+        _ops.append(self._number, k, v, keys, values)
+
+    def run_with_rope(
+        self,
+        rope: wustite.Rope,
+        positions: Any,
+        q: Any,
+        k: Any,
+        v: Any,
+        keys: Any,
+        values: Any,
+        *,
+        table: Any = None,
+        q_weight: Any = None,
+        k_weight: Any = None,
+        epsilon: float = 1e-6,
+    ) -> None:
+        if not isinstance(rope, Rope):
+            raise TypeError("`rope` must be a wustite.torch.Rope")
+        rotation = (table, q_weight, k_weight, epsilon)
+        _ops.append_with_rope(self._number, rope._number, positions, q, k, v, keys, values, *rotation)
+
+
+class Gemm(_Numbered, wustite.Gemm):
+    """See ``wustite.Gemm``."""
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        super().__init__()
+        self._output = (self.out_features, getattr(torch, self.output_dtype), self.accumulate)
+
+    def run(self, x: Any, w: Any, *, norm: Any = None, bias: Any = None, out: Any = None) -> Any:
+        features, dtype, accumulates = self._output
+        if out is None:
+            if accumulates:
+                raise ValueError("`out` is missing, but the plan accumulates into it")
+            out = x.new_empty((x.shape[0], features), dtype=dtype)
+        _ops.gemm(self._number, x, w, norm, bias, out)
+        return out
+
+
+class Sampler(_Numbered, wustite.Sampler):
+    """See ``wustite.Sampler``."""
+
+    def run(
+        self,
+        logits: Any,
+        seeds: Any,
+        positions: Any,
+        *,
+        temperature: Any = None,
+        top_k: Any = None,
+        top_p: Any = None,
+        min_p: Any = None,
+        logprobs: Any = None,
+        faults: Any = None,
+        out: Any = None,
+    ) -> Any:
+        out = _or_tokens(out, logits)
+        _ops.sample(self._number, logits, seeds, positions, temperature, top_k, top_p, min_p, logprobs, faults, out)
+        return out
+
+
+class Argmax(_Numbered, wustite.Argmax):
+    """See ``wustite.Argmax``."""
+
+    def run(self, logits: Any, *, out: Any = None) -> Any:
+        out = _or_tokens(out, logits)
+        _ops.argmax(self._number, logits, out)
+        return out

@@ -1,0 +1,156 @@
+//! Attention, and merging its states.
+
+use pyo3::prelude::*;
+use wustite::{AttentionAlgorithm, AttentionOptions, AttentionSpec, AttentionState, Batch, StateMergeSpec};
+
+use crate::array::{Array, Object, view};
+use crate::cache::kv_cache;
+use crate::device::Place;
+use crate::error::Result;
+use crate::names::{self, With};
+use crate::pointwise::Plans;
+
+/// Attention for decode, prefill or any mix: one `update_*` for each step, then `run` for each layer.
+#[pyclass(module = "wustite", subclass)]
+pub struct Attention {
+    plan: wustite::Attention,
+    place: &'static Place,
+}
+
+#[pymethods]
+impl Attention {
+    #[new]
+    #[pyo3(signature = (
+        dtype, query_heads, kv_heads, head_dim, *, device, page_size=16, max_requests=256, max_tokens=16384,
+        max_page_ids=1048576, causal=true, window=None, scale=None, soft_cap=None, lse_base_2=false,
+        batch_invariant=false, algorithm=None,
+    ))]
+    fn new(
+        dtype: &Object<'_>,
+        query_heads: usize,
+        kv_heads: usize,
+        head_dim: usize,
+        device: &Object<'_>,
+        page_size: Option<usize>,
+        max_requests: usize,
+        max_tokens: usize,
+        max_page_ids: usize,
+        causal: bool,
+        window: Option<usize>,
+        scale: Option<f32>,
+        soft_cap: Option<f32>,
+        lse_base_2: bool,
+        batch_invariant: bool,
+        algorithm: Option<&str>,
+    ) -> Result<Self> {
+        let algorithms = [("warps", AttentionAlgorithm::Warps), ("warpgroups", AttentionAlgorithm::Warpgroups)];
+        let algorithm = algorithm.map(|name| names::choose("algorithm", name, &algorithms)).transpose()?;
+        let spec = AttentionSpec::new(names::dtype("dtype", dtype)?, query_heads, kv_heads, head_dim)
+            .ragged()
+            .with(page_size, AttentionSpec::page_size)
+            .capacity(max_requests, max_tokens, max_page_ids)
+            .causal(causal)
+            .with(window, AttentionSpec::window)
+            .with(scale, AttentionSpec::scale)
+            .with(soft_cap, AttentionSpec::soft_cap)
+            .lse_base_2(lse_base_2)
+            .batch_invariant(batch_invariant)
+            .with(algorithm, AttentionSpec::algorithm);
+        let place = Place::named(device)?;
+        Ok(Self { plan: spec.plan(&place.device)?, place })
+    }
+
+    /// Starts a step in which request r has the pages `page_ids[page_indptr[r]:page_indptr[r + 1]]`.
+    fn update_csr(
+        &mut self,
+        py: Python<'_>,
+        query_indptr: &Object<'_>,
+        page_indptr: &Object<'_>,
+        page_ids: &Object<'_>,
+        last_page_lengths: &Object<'_>,
+        pool_pages: usize,
+    ) -> Result<()> {
+        let (queries, indptr) = (Array::new("query_indptr", query_indptr)?, Array::new("page_indptr", page_indptr)?);
+        let (ids, lengths) = (Array::new("page_ids", page_ids)?, Array::new("last_page_lengths", last_page_lengths)?);
+        let batch = Batch::csr(queries.view(), indptr.view(), ids.view(), lengths.view(), pool_pages);
+        self.place.issue(py, |s| self.plan.update(s, batch))
+    }
+
+    /// Starts a step in which request r has `kv_lengths[r]` keys on the pages `table[r]`.
+    fn update_block_table(
+        &mut self,
+        py: Python<'_>,
+        query_indptr: &Object<'_>,
+        table: &Object<'_>,
+        kv_lengths: &Object<'_>,
+        pool_pages: usize,
+    ) -> Result<()> {
+        let (queries, table) = (Array::new("query_indptr", query_indptr)?, Array::new("table", table)?);
+        let lengths = Array::new("kv_lengths", kv_lengths)?;
+        let batch = Batch::block_table(queries.view(), table.view(), lengths.view(), pool_pages);
+        self.place.issue(py, |s| self.plan.update(s, batch))
+    }
+
+    /// Starts a step in which request r has the keys `kv_indptr[r]:kv_indptr[r + 1]`. It needs `page_size=None`.
+    fn update_ragged(
+        &mut self,
+        py: Python<'_>,
+        query_indptr: &Object<'_>,
+        kv_indptr: &Object<'_>,
+        kv_tokens: usize,
+    ) -> Result<()> {
+        let (queries, indptr) = (Array::new("query_indptr", query_indptr)?, Array::new("kv_indptr", kv_indptr)?);
+        self.place.issue(py, |s| self.plan.update(s, Batch::ragged(queries.view(), indptr.view(), kv_tokens)))
+    }
+
+    /// Attends for one layer, and returns `out`, of the shape of `queries`: [tokens, query_heads, head_dim].
+    #[pyo3(signature = (queries, keys, values, *, sinks=None, lse=None, out=None))]
+    fn run<'py>(
+        &mut self,
+        py: Python<'py>,
+        queries: &Object<'py>,
+        keys: &Object<'py>,
+        values: &Object<'py>,
+        sinks: Option<&Object<'py>>,
+        lse: Option<&Object<'py>>,
+        out: Option<&Object<'py>>,
+    ) -> Result<Object<'py>> {
+        let (queries, keys, values) =
+            (Array::new("queries", queries)?, Array::new("keys", keys)?, Array::new("values", values)?);
+        let (sinks, lse) = (Array::optional("sinks", sinks)?, Array::optional("lse", lse)?);
+        let (cache, out) = (kv_cache(&keys, &values)?, queries.output_like("out", out)?);
+        let options =
+            AttentionOptions::new().with(view(&sinks), AttentionOptions::sinks).with(view(&lse), AttentionOptions::lse);
+        self.place.issue(py, |s| self.plan.run_with(s, queries.view(), &cache, out.view(), options))?;
+        Ok(out.object)
+    }
+
+    fn __repr__(&self) -> String {
+        format!("<{}>", self.plan)
+    }
+}
+
+/// Merges two attention states over different keys, and returns `(out, out_lse)`.
+#[pyfunction]
+#[pyo3(signature = (first, first_lse, second, second_lse, *, lse_base_2=false, out=None, out_lse=None))]
+pub fn merge_states<'py>(
+    py: Python<'py>,
+    first: &Object<'py>,
+    first_lse: &Object<'py>,
+    second: &Object<'py>,
+    second_lse: &Object<'py>,
+    lse_base_2: bool,
+    out: Option<&Object<'py>>,
+    out_lse: Option<&Object<'py>>,
+) -> Result<(Object<'py>, Object<'py>)> {
+    static PLANS: Plans<StateMergeSpec, wustite::StateMerge> = Plans::new();
+    let (first, first_lse) = (Array::new("first", first)?, Array::new("first_lse", first_lse)?);
+    let (second, second_lse) = (Array::new("second", second)?, Array::new("second_lse", second_lse)?);
+    let spec = StateMergeSpec::new(first.view().dtype(), first.width()).lse_base_2(lse_base_2);
+    let merge = PLANS.get(first.place, spec, StateMergeSpec::plan)?;
+    let (out, out_lse) = (first.output_like("out", out)?, first_lse.output_like("out_lse", out_lse)?);
+    let [a, b, merged] = [(&first, &first_lse), (&second, &second_lse), (&out, &out_lse)]
+        .map(|(values, lse)| AttentionState::new(values.view(), lse.view()));
+    first.place.issue(py, |s| merge.run(s, a, b, merged))?;
+    Ok((out.object, out_lse.object))
+}

@@ -1,0 +1,56 @@
+//! Wustite's errors as Python exceptions.
+
+use pyo3::exceptions::{PyMemoryError, PyNotImplementedError, PyValueError};
+use pyo3::import_exception;
+use pyo3::prelude::*;
+use wustite::Error;
+
+import_exception!(wustite._errors, DeviceError);
+import_exception!(wustite._errors, MetadataError);
+
+/// Lets `?` take errors of both kinds.
+pub struct Failure(PyErr);
+
+pub type Result<T> = std::result::Result<T, Failure>;
+
+/// `problem` continues a sentence that starts with the argument's name.
+pub fn invalid(argument: &str, problem: impl std::fmt::Display) -> Failure {
+    Failure(PyValueError::new_err(format!("`{argument}` {problem}")))
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        let message = error.to_string();
+        Self(match error {
+            Error::InvalidArgument { .. } | Error::WorkspaceTooSmall { .. } => PyValueError::new_err(message),
+            Error::Unsupported(_) => PyNotImplementedError::new_err(message),
+            Error::OutOfMemory { .. } => PyMemoryError::new_err(message),
+            Error::Rejected(found) => {
+                MetadataError::new_err((message, format!("{:?}", found.kind), found.index, found.value))
+            }
+            _ => DeviceError::new_err(message),
+        })
+    }
+}
+
+impl From<PyErr> for Failure {
+    fn from(error: PyErr) -> Self {
+        Self(error)
+    }
+}
+
+impl From<Failure> for PyErr {
+    fn from(failure: Failure) -> Self {
+        failure.0
+    }
+}
+
+impl Failure {
+    /// For an argument that has another name in Python than in Rust.
+    pub fn renaming(self, py: Python<'_>, rust: &str, python: &str) -> Self {
+        if !self.0.get_type(py).is(py.get_type::<PyValueError>()) {
+            return self;
+        }
+        Self(PyValueError::new_err(self.0.value(py).to_string().replace(&format!("`{rust}`"), &format!("`{python}`"))))
+    }
+}

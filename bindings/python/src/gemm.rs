@@ -1,0 +1,97 @@
+//! Linear layers.
+
+use pyo3::prelude::*;
+use wustite::DType;
+use wustite::gemm::{GemmSpec, Provider, Weights};
+
+use crate::array::{Array, Object, view};
+use crate::device::Place;
+use crate::error::{Result, invalid};
+use crate::names::{self, With};
+
+/// A linear layer, `x @ w.T`, with a norm, a bias, a gate and accumulation as options, applied in that order.
+#[pyclass(module = "wustite", subclass, frozen)]
+pub struct Gemm {
+    plan: wustite::gemm::Gemm,
+    place: &'static Place,
+    output_dtype: DType,
+    /// The width of `out`.
+    #[pyo3(get)]
+    out_features: usize,
+    /// Whether the result is added to `out`.
+    #[pyo3(get)]
+    accumulate: bool,
+}
+
+#[pymethods]
+impl Gemm {
+    #[new]
+    #[pyo3(signature = (
+        dtype, max_rows, out_features, in_features, *, device, weight_dtype=None, output_dtype=None, norm_epsilon=None,
+        bias=false, activation=None, accumulate=false, constant_weights=false, provider=None,
+    ))]
+    fn new(
+        dtype: &Object<'_>,
+        max_rows: usize,
+        out_features: usize,
+        in_features: usize,
+        device: &Object<'_>,
+        weight_dtype: Option<&Object<'_>>,
+        output_dtype: Option<&Object<'_>>,
+        norm_epsilon: Option<f32>,
+        bias: bool,
+        activation: Option<&str>,
+        accumulate: bool,
+        constant_weights: bool,
+        provider: Option<&str>,
+    ) -> Result<Self> {
+        let providers = [("native", Provider::Native), ("cublaslt", Provider::CublasLt)];
+        let spec = GemmSpec::new(names::dtype("dtype", dtype)?, max_rows, out_features, in_features);
+        let output_dtype = names::dtype("output_dtype", output_dtype.unwrap_or(dtype))?;
+        let spec = spec
+            .weight_dtype(names::dtype("weight_dtype", weight_dtype.unwrap_or(dtype))?)
+            .output_dtype(output_dtype)
+            .with(norm_epsilon, GemmSpec::rms_norm)
+            .bias(bias)
+            .with(activation.map(names::activation).transpose()?, GemmSpec::gated)
+            .accumulate(accumulate)
+            .constant_weights(constant_weights)
+            .with(provider.map(|name| names::choose("provider", name, &providers)).transpose()?, GemmSpec::provider);
+        let place = Place::named(device)?;
+        Ok(Self { plan: spec.plan(&place.device)?, place, output_dtype, out_features, accumulate })
+    }
+
+    /// Returns `out`, [rows, out_features], for `x` of shape [rows, in_features].
+    #[pyo3(signature = (x, w, *, norm=None, bias=None, out=None))]
+    fn run<'py>(
+        &self,
+        py: Python<'py>,
+        x: &Object<'py>,
+        w: &Object<'py>,
+        norm: Option<&Object<'py>>,
+        bias: Option<&Object<'py>>,
+        out: Option<&Object<'py>>,
+    ) -> Result<Object<'py>> {
+        if self.accumulate && out.is_none() {
+            return Err(invalid("out", "is missing, but the plan accumulates into it"));
+        }
+        let (x, w, norm, bias) =
+            (Array::new("x", x)?, Array::new("w", w)?, Array::optional("norm", norm)?, Array::optional("bias", bias)?);
+        let out = x.output("out", out, self.output_dtype, &[x.rows(), self.out_features])?;
+        let weights = Weights::new(w.view()).with(view(&norm), Weights::norm).with(view(&bias), Weights::bias);
+        self.place
+            .issue(py, |s| self.plan.run(s, x.view(), weights, out.view()))
+            .map_err(|failure| failure.renaming(py, "y", "out"))?;
+        Ok(out.object)
+    }
+
+    /// The name of the type of `out`.
+    #[getter]
+    fn output_dtype(&self) -> &'static str {
+        names::dtype_name(self.output_dtype)
+    }
+
+    fn __repr__(&self) -> String {
+        format!("<{}>", self.plan)
+    }
+}

@@ -1,0 +1,32 @@
+//! The extension module behind the `wustite` Python package. `python/wustite/_native.pyi` documents it.
+
+// Python's keyword arguments arrive as a flat list.
+#![allow(clippy::too_many_arguments)]
+
+mod array;
+mod attention;
+mod cache;
+mod device;
+mod error;
+mod gemm;
+mod graph;
+mod names;
+mod pointwise;
+mod sampling;
+
+#[pyo3::pymodule(gil_used = true)]
+mod _native {
+    #[pymodule_export]
+    use crate::{
+        attention::{Attention, merge_states},
+        cache::{Append, Rope},
+        device::check,
+        gemm::Gemm,
+        graph::{Graph, GraphRegistry},
+        pointwise::{embedding, gated_activation, rms_norm},
+        sampling::{Argmax, Sampler},
+    };
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+}

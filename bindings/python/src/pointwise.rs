@@ -1,0 +1,97 @@
+//! Operators with no state, as functions.
+
+use std::sync::{Arc, Mutex};
+
+use pyo3::prelude::*;
+use wustite::{Device, EmbeddingSpec, GatedActivationSpec, RmsNormSpec};
+
+use crate::array::{Array, Object, view};
+use crate::device::{Place, lock};
+use crate::error::Result;
+use crate::names;
+
+/// The latest plans of one operator. They hold no memory, so any stream may use them.
+pub struct Plans<Spec, Plan>(Mutex<Vec<(&'static Place, Spec, Arc<Plan>)>>);
+
+impl<Spec: PartialEq, Plan> Plans<Spec, Plan> {
+    const KEPT: usize = 32;
+
+    pub const fn new() -> Self {
+        Self(Mutex::new(Vec::new()))
+    }
+
+    pub fn get(
+        &self,
+        place: &'static Place,
+        spec: Spec,
+        plan: fn(&Spec, &Device) -> wustite::Result<Plan>,
+    ) -> Result<Arc<Plan>> {
+        let mut plans = lock(&self.0);
+        if let Some(known) = plans.iter().find(|known| std::ptr::eq(known.0, place) && known.1 == spec) {
+            return Ok(known.2.clone());
+        }
+        let plan = Arc::new(plan(&spec, &place.device)?);
+        plans.truncate(Self::KEPT - 1);
+        plans.insert(0, (place, spec, plan.clone()));
+        Ok(plan)
+    }
+}
+
+/// RMSNorm over the last dimension. With `residual`, first adds `x` to it in place, and normalises the sum.
+#[pyfunction]
+#[pyo3(signature = (x, weight, *, epsilon=1e-6, weight_offset=0.0, residual=None, out=None))]
+pub fn rms_norm<'py>(
+    py: Python<'py>,
+    x: &Object<'py>,
+    weight: &Object<'py>,
+    epsilon: f32,
+    weight_offset: f32,
+    residual: Option<&Object<'py>>,
+    out: Option<&Object<'py>>,
+) -> Result<Object<'py>> {
+    static PLANS: Plans<RmsNormSpec, wustite::RmsNorm> = Plans::new();
+    let (x, weight, residual) =
+        (Array::new("x", x)?, Array::new("weight", weight)?, Array::optional("residual", residual)?);
+    let spec = RmsNormSpec::new(x.view().dtype(), x.width()).epsilon(epsilon).weight_offset(weight_offset);
+    let (norm, out) = (PLANS.get(x.place, spec, RmsNormSpec::plan)?, x.output_like("out", out)?);
+    x.place.issue(py, |s| match view(&residual) {
+        Some(residual) => norm.run_with_residual(s, x.view(), residual, weight.view(), out.view()),
+        None => norm.run(s, x.view(), weight.view(), out.view()),
+    })?;
+    Ok(out.object)
+}
+
+/// `activation(gate) * up`, for arrays of shape [rows, width].
+#[pyfunction]
+#[pyo3(signature = (gate, up, *, activation="silu", out=None))]
+pub fn gated_activation<'py>(
+    py: Python<'py>,
+    gate: &Object<'py>,
+    up: &Object<'py>,
+    activation: &str,
+    out: Option<&Object<'py>>,
+) -> Result<Object<'py>> {
+    static PLANS: Plans<GatedActivationSpec, wustite::GatedActivation> = Plans::new();
+    let (gate, up) = (Array::new("gate", gate)?, Array::new("up", up)?);
+    let spec = GatedActivationSpec::new(gate.view().dtype(), names::activation(activation)?);
+    let (plan, out) = (PLANS.get(gate.place, spec, GatedActivationSpec::plan)?, gate.output_like("out", out)?);
+    gate.place.issue(py, |s| plan.run(s, gate.view(), up.view(), out.view()))?;
+    Ok(out.object)
+}
+
+/// `table[ids]`, for int32 `ids` of shape [tokens].
+#[pyfunction]
+#[pyo3(signature = (ids, table, *, out=None))]
+pub fn embedding<'py>(
+    py: Python<'py>,
+    ids: &Object<'py>,
+    table: &Object<'py>,
+    out: Option<&Object<'py>>,
+) -> Result<Object<'py>> {
+    static PLANS: Plans<EmbeddingSpec, wustite::Embedding> = Plans::new();
+    let (ids, table) = (Array::new("ids", ids)?, Array::new("table", table)?);
+    let out = table.output("out", out, table.view().dtype(), &[ids.rows(), table.width()])?;
+    let plan = PLANS.get(table.place, EmbeddingSpec::new(out.view().dtype(), table.width()), EmbeddingSpec::plan)?;
+    table.place.issue(py, |s| plan.run(s, ids.view(), table.view(), out.view()))?;
+    Ok(out.object)
+}

@@ -1,0 +1,86 @@
+import numpy as np
+import pytest
+import reference
+import torch
+from reference import DTYPE, assert_rows_close, ints, normal
+
+import wustite
+
+
+def test_rms_norm_with_a_residual_in_place(device: str) -> None:
+    x, residual, weight = normal(device, 5, 96), normal(device, 5, 96), torch.nn.Parameter(normal(device, 96))
+    assert_rows_close(wustite.rms_norm(x, weight), reference.rms_norm(x, weight))
+    total = x + residual
+    assert wustite.rms_norm(x, weight, weight_offset=1.0, residual=residual, out=x) is x
+    assert torch.equal(residual, total)
+    assert_rows_close(x, reference.rms_norm(total, weight.double() + 1))
+
+
+def test_numpy_arrays_run_on_the_cpu() -> None:
+    x = np.array([[3, -3], [5, 5]], np.float32)
+    x.flags.writeable = False
+    out = wustite.rms_norm(x, np.array([1, 2], np.float32), epsilon=0)
+    assert isinstance(out, np.ndarray)
+    assert out.tolist() == [[1, -2], [1, 2]]
+    assert wustite.Argmax(np.float32, 2, device="cpu").run(out).tolist() == [0, 1]
+    with pytest.raises(ValueError, match=r"`out` .* read-only"):
+        wustite.rms_norm(out, out[0], out=x)
+    with pytest.raises(ValueError, match="`x` has a negative stride"):
+        wustite.rms_norm(x[::-1], x[0])
+
+
+@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh"])
+def test_gated_activation_of_two_halves(device: str, activation: str) -> None:
+    gate, up = normal(device, 4, 128).chunk(2, -1)
+    gelu = torch.nn.functional.gelu(gate.double(), approximate="tanh" if activation == "gelu_tanh" else "none")
+    expected = (torch.nn.functional.silu(gate.double()) if activation == "silu" else gelu) * up
+    assert_rows_close(wustite.gated_activation(gate, up, activation=activation), expected)
+
+
+def test_embedding(device: str) -> None:
+    table, ids = normal(device, 9, 24), ints(device, [8, 0, 8])
+    assert torch.equal(wustite.embedding(ids, table), table[ids])
+
+
+def test_rope_alone_and_fused_with_an_append(device: str) -> None:
+    q, k, v = normal(device, 2, 6, 64).split([4, 1, 1], 1)
+    positions, weights = ints(device, [3, 70_000]), {"q_weight": normal(device, 64), "k_weight": normal(device, 64)}
+    rope = wustite.Rope(DTYPE, 64, device=device, theta=1e6, scaling={"rope_type": "linear", "factor": 2})
+    rotated = [q.clone(), k.clone()]
+    rope.run(positions, *rotated, **weights)
+    for found, before, weight in zip(rotated, (q, k), weights.values(), strict=True):
+        assert_rows_close(found, reference.rope(reference.rms_norm(before, weight), positions.double() / 2, 1e6))
+
+    keys, values = torch.zeros(2, 1, 16, 1, 64, dtype=DTYPE, device=device)
+    append = wustite.Append(DTYPE, 1, 64, device=device)
+    append.update(ints(device, [4, 5]), ints(device, [1]))
+    append.run_with_rope(rope, positions, q, k, v, keys, values, **weights)
+    assert all(map(torch.equal, (q, keys[0, 4:6], values[0, 4:6]), (*rotated, v)))
+
+
+def test_gemm_with_every_option(device: str) -> None:
+    x, w, norm, bias = normal(device, 3, 128), normal(device, 96, 128) / 8, normal(device, 128), normal(device, 96)
+    assert_rows_close(wustite.Gemm(DTYPE, 8, 96, 128, device=device).run(x, w), x.double() @ w.double().T)
+    options = {"norm_epsilon": 1e-6, "bias": True, "activation": "silu", "accumulate": True}
+    gemm = wustite.Gemm(DTYPE, 8, 48, 128, device=device, output_dtype="float32", **options)
+    gate, up = (reference.rms_norm(x, norm) @ w.double().T + bias).chunk(2, -1)
+    out = torch.ones(3, 48, device=device)
+    assert_rows_close(gemm.run(x, w, norm=norm, bias=bias, out=out), 1 + torch.nn.functional.silu(gate) * up)
+    with pytest.raises(ValueError, match="`out` is missing"):
+        gemm.run(x, w, norm=norm, bias=bias)
+    with pytest.raises(ValueError, match="`out` has shape"):
+        gemm.run(x, w, norm=norm, bias=bias, out=out[:2])
+
+
+def test_sampling_follows_each_rows_settings(device: str) -> None:
+    logits = torch.randn(1000, device=device).repeat(64, 1)
+    seeds, positions, logprobs = torch.arange(64, device=device), ints(device, [7] * 64), torch.empty(64, device=device)
+    temperature = torch.tensor([0.0] * 8 + [1.0] * 56, device=device)
+    sampler = wustite.Sampler(logits.dtype, 1000, device=device)
+    tokens = sampler.run(
+        logits, seeds, positions, temperature=temperature, top_k=ints(device, [3] * 64), logprobs=logprobs
+    )
+    assert torch.equal(tokens[:8], wustite.Argmax("float32", 1000, device=device).run(logits[:8]))
+    assert tokens[0] == logits[0].argmax()
+    assert set(tokens[8:].tolist()) == set(logits[0].topk(3).indices.tolist())
+    torch.testing.assert_close(logprobs, logits[0].log_softmax(0)[tokens], atol=1e-4, rtol=0)
