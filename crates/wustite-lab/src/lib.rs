@@ -4,5 +4,7 @@
 //! row of the workloads. [`families`] has both for each operator family, written with what [`harness`] provides.
 
 pub mod commands;
+pub mod evidence;
 pub mod families;
 pub mod harness;
+pub mod report;

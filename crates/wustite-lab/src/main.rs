@@ -3,12 +3,18 @@
 use std::process::ExitCode;
 
 use clap::Parser;
-use wustite_lab::commands::{bench, folding, gates};
+use wustite_lab::commands::{bench, folding, gates, qualify, record, report};
 
 /// Checks and times Wustite's operators.
 #[derive(Parser)]
 #[command(version)]
 enum Command {
+    /// Check every claim on this GPU, and write the records.
+    Qualify(qualify::Args),
+    /// Check the records, say which are current, and write the docs from them.
+    Report(report::Args),
+    /// Run any command that writes JSON results, and make a record of it.
+    Record(record::Args),
     /// Hold the operators against their oracles.
     Gates(gates::Args),
     /// Time the workloads on a GPU.
@@ -20,6 +26,9 @@ enum Command {
 fn main() -> ExitCode {
     wustite_lab::families::runtime::lose_device_if_asked();
     let result = match Command::parse() {
+        Command::Qualify(args) => args.run(),
+        Command::Report(args) => args.run(),
+        Command::Record(args) => args.run(),
         Command::Gates(args) => args.run(),
         Command::Bench(args) => args.run(),
         Command::Folding(args) => args.run(),

@@ -8,6 +8,9 @@ use serde::Serialize;
 pub mod bench;
 pub mod folding;
 pub mod gates;
+pub mod qualify;
+pub mod record;
+pub mod report;
 
 /// Whether `name` holds one of the filters. With none, everything matches.
 fn matches(filters: &[String], name: &str) -> bool {

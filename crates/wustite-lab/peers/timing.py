@@ -1,0 +1,149 @@
+"""What a row of the workloads is, and how its backends are checked and timed."""
+
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+DIM, PAGE, BF16 = 128, 16, torch.bfloat16
+COLD_BYTES, SAMPLES = 200e6, 9
+# Eager calls stop at this much device time, since long calls hide the host's time anyway.
+EAGER_CALLS, EAGER_US = 100, 10_000
+
+Spec = dict[str, Any]
+# Takes the number of the copy of the data to use, and returns what the row's `error` looks at.
+Call = Callable[[int], Any]
+
+
+@dataclass
+class Backend:
+    call: Call
+    plan_us: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass
+class Row:
+    bytes: int
+    copies: int
+    # Takes a build of `wustite`.
+    ours: Callable[[Any], Backend]
+    peers: dict[str, Callable[[], Backend]]
+    # Runs a call on copy 0, with outputs poisoned, and gives its distance from the reference.
+    error: Callable[[Call], float]
+    limit: float = 1e-2
+    flops: int = 0
+
+
+# A suite, a name, and what makes the row's tensors when its turn comes.
+Entry = tuple[str, str, Callable[[], Row]]
+
+
+def normal(*shape: int) -> torch.Tensor:
+    return torch.randn(*shape, device="cuda", dtype=BF16)
+
+
+def integers(values: Iterable[int]) -> torch.Tensor:
+    return torch.tensor(list(values), device="cuda", dtype=torch.int32)
+
+
+def copies_for(size: int) -> int:
+    return int(min(64, max(2, COLD_BYTES // size + 1)))
+
+
+def worst_row(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    """The largest relative L2 error along the last dimension; NaN if there is a NaN."""
+    return float(((actual.to(expected.dtype) - expected).norm(dim=-1) / expected.norm(dim=-1)).max())
+
+
+def elapsed_us(work: Callable[[], object]) -> float:
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    start.record()
+    work()
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end)) * 1e3
+
+
+def host_us(work: Callable[[], object]) -> float:
+    """The host's time for the last of three calls."""
+    for _ in range(3):
+        torch.cuda.synchronize()
+        started = time.perf_counter()
+        work()
+        seconds = time.perf_counter() - started
+    return round(seconds * 1e6, 1)
+
+
+class Rotation:
+    """A graph of calls that walk over the copies of the data, as a model walks over its layers."""
+
+    def __init__(self, call: Call, copies: int) -> None:
+        self.call, self.copies, self.calls = call, copies, max(copies, 8)
+        self.graph = torch.cuda.CUDAGraph()
+        self.graph.capture_begin()
+        try:
+            self.issue(self.calls)
+        finally:
+            self.graph.capture_end()
+
+    def issue(self, calls: int) -> None:
+        for index in range(calls):
+            self.call(index % self.copies)
+
+    def samples(self) -> list[float]:
+        self.graph.replay()
+        return [round(elapsed_us(self.graph.replay) / self.calls, 3) for _ in range(SAMPLES)]
+
+    def eager_us(self, graph_us: float) -> float:
+        calls = int(min(EAGER_CALLS, max(3, EAGER_US // graph_us)))
+        self.issue(1)
+        return round(elapsed_us(lambda: self.issue(calls)) / calls, 2)
+
+    def kernels(self) -> dict[str, float]:
+        """Each kernel's time for one call. One that starts early is also counted while it waits."""
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            self.graph.replay()
+            torch.cuda.synchronize()
+        totals: defaultdict[str, float] = defaultdict(float)
+        for event in profile.events():
+            if event.device_type == torch.autograd.DeviceType.CUDA:
+                totals[event.name[:80]] += event.time_range.elapsed_us() / self.calls
+        return {name: round(us, 2) for name, us in totals.items()}
+
+
+def planning_us(update: Callable[[], object]) -> dict[str, float]:
+    """Our planning has a part on each side."""
+    return {"host": host_us(update), "device": statistics.median(Rotation(lambda _: update(), 1).samples())}
+
+
+def measure(row: Row, makers: dict[str, Callable[[], Backend]], by_kernel: bool) -> Spec:
+    """Checks every backend, and times those that pass, in one order and then in the other."""
+    backends: dict[str, Spec] = {}
+    rotations, failures = {}, {}
+    for name, make in makers.items():
+        try:
+            backend = make()
+            torch.cuda.synchronize()
+            error = row.error(backend.call)
+            if not error <= row.limit:
+                raise ValueError(f"its error is {error:.2g}, over the limit of {row.limit}")
+            rotations[name] = Rotation(backend.call, row.copies)
+        except (RuntimeError, ValueError, TypeError) as failure:
+            failures[name] = str(failure).partition("\n")[0][:200]
+        else:
+            backends[name] = {"orders": [], "plan_us": backend.plan_us, "error": float(f"{error:.3g}")}
+    for name in [*rotations, *reversed(rotations)]:
+        backends[name]["orders"].append(rotations[name].samples())
+    for name, rotation in rotations.items():
+        backends[name]["eager_us"] = rotation.eager_us(best_us(backends[name]))
+        if by_kernel:
+            backends[name]["kernels"] = rotation.kernels()
+    return {"bytes": row.bytes, "flops": row.flops, "backends": backends, "failures": failures}
+
+
+def best_us(backend: Spec) -> float:
+    return float(min(statistics.median(samples) for samples in backend["orders"]))

@@ -1,0 +1,48 @@
+//! The parts that are commands of their own.
+
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+
+use super::{Args, Keeper, Stage};
+use crate::commands::record;
+use crate::harness::Level;
+
+/// Scripts are found from the current folder, which is the checkout.
+const COMMANDS: &[(Level, &str, &str)] = &[
+    (Level::Graph, "folding", "{lab} folding --program {wustite} --json {json}"),
+    (
+        Level::Engine,
+        "logits",
+        "{python} tools/reference/logits.py {wustite} families tools/shapes/qwen3-0.6b.json --device cuda --json {json}",
+    ),
+    (Level::Engine, "transformers", "{python} bindings/python/qualify.py --json {json}"),
+];
+
+pub fn stages() -> impl Iterator<Item = Stage> {
+    COMMANDS.iter().map(|&(level, subject, _)| Stage { level, subjects: vec![subject.to_owned()], run })
+}
+
+fn run(args: &Args, level: Level, subjects: &[String], keeper: &mut Keeper<'_>) -> Result<()> {
+    let lab = std::env::current_exe()?;
+    let program = args.program.clone().unwrap_or_else(|| lab.with_file_name("wustite"));
+    let word = |word| match word {
+        "{lab}" => lab.display().to_string(),
+        "{wustite}" => program.display().to_string(),
+        "{python}" => args.python.display().to_string(),
+        other => String::from(other),
+    };
+    for &(_, subject, command) in COMMANDS.iter().filter(|part| part.0 == level && subjects[0] == part.1) {
+        ensure!(
+            program.is_file() || !command.contains("{wustite}"),
+            "there is no {}; see --program",
+            program.display()
+        );
+        for script in command.split(' ').filter(|word| word.ends_with(".py")) {
+            ensure!(Path::new(script).is_file(), "there is no {script}; run this part from the checkout");
+        }
+        let (subject, command) = (subject.to_owned(), command.split(' ').map(word).collect());
+        keeper.keep(record::Args { level, subject, out: args.out.clone(), uses: Vec::new(), command }.measure()?)?;
+    }
+    Ok(())
+}

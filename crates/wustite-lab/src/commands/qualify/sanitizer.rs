@@ -1,0 +1,107 @@
+//! The sanitizer matrix: each family's device gates under each of Compute Sanitizer's tools.
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+use std::process::Command;
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+use rayon::prelude::*;
+
+use super::{Args, Keeper};
+use crate::evidence::{CommandResult, Record, Results, first_line};
+use crate::families;
+use crate::harness::{Level, Outcome, Target};
+
+const TOOLS: [&str; 4] = ["memcheck", "racecheck", "synccheck", "initcheck"];
+/// Gates with this in their name run another vendor's kernels. What the tools say of those is recorded, not judged.
+const VENDOR: &str = "cublaslt";
+const SHOWN_LINES: usize = 12;
+
+pub fn subjects() -> Vec<String> {
+    TOOLS.into_iter().chain([VENDOR]).map(str::to_owned).collect()
+}
+
+/// The program, and its version.
+fn find() -> Result<(PathBuf, String)> {
+    let home = std::env::var_os("CUDA_HOME").map_or_else(|| "/usr/local/cuda".into(), PathBuf::from);
+    let versioned =
+        |path: PathBuf| first_line(Command::new(&path).arg("--version"), "Version").map(|line| (path, line));
+    let found = ["compute-sanitizer".into(), home.join("bin/compute-sanitizer")].into_iter().find_map(versioned);
+    found.context("`compute-sanitizer`, from the CUDA toolkit, is neither on the PATH nor under CUDA_HOME")
+}
+
+struct Cell {
+    command: String,
+    summary: String,
+    outcome: Outcome,
+}
+
+fn run_cell(sanitizer: &PathBuf, tool: &str, family: &str) -> Result<Cell> {
+    let (started, options) = (Instant::now(), ["--tool", tool, "--error-exitcode", "1"]);
+    let selection = if family == VENDOR { VENDOR.to_owned() } else { format!("{family}/ --skip {VENDOR}") };
+    let arguments = format!("gates {selection} --level device --small");
+    let output =
+        Command::new(sanitizer).args(options).arg(std::env::current_exe()?).args(arguments.split(' ')).output()?;
+    let text = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes)).concat();
+    let summary =
+        text.lines().rfind(|line| line.contains("SUMMARY")).unwrap_or("no summary").trim_start_matches(['=', ' ']);
+    let (gates, findings): (Vec<_>, Vec<_>) = text.lines().partition(|line| line.starts_with("ok "));
+    // Racecheck's warnings do not change its exit status.
+    let clean = output.status.success() && summary.contains("SUMMARY: 0 ");
+    println!(
+        "{:7}{tool:11}{family:12}{:5.1} s  {summary}",
+        if clean { "ok" } else { "FOUND" },
+        started.elapsed().as_secs_f64()
+    );
+    let outcome = Outcome {
+        name: family.to_owned(),
+        level: Level::Sanitizer,
+        target: Target::Gpu.to_string(),
+        failure: (!clean).then(|| format!("{summary}\n{}", findings[..findings.len().min(SHOWN_LINES)].join("\n"))),
+        seconds: started.elapsed().as_secs_f64().round(),
+        cases: gates.iter().filter_map(|line| line.split_whitespace().nth(3)).map(str::to_owned).collect(),
+        checks: Vec::new(),
+    };
+    let command = format!("compute-sanitizer {} wustite-lab {arguments}", options.join(" "));
+    Ok(Cell { command, summary: summary.to_owned(), outcome })
+}
+
+pub fn run(_: &Args, level: Level, subjects: &[String], keeper: &mut Keeper<'_>) -> Result<()> {
+    let (sanitizer, version) = find()?;
+    let mut gates = families::gates();
+    gates.retain(|gate| gate.level_on(Target::Gpu, false) == Some(Level::Device) && !gate.name.contains(VENDOR));
+    let families: BTreeSet<_> = gates.iter().map(|gate| gate.family()).collect();
+    for subject in subjects {
+        let mut record = Record::begin(level, subject, &["gates"], true)?;
+        record.tools.insert("compute-sanitizer".to_owned(), version.clone());
+        record.method = "Each family's small device gates, in a process of their own, with no suppressions.".to_owned();
+        let cells: Vec<_> = match subject.as_str() {
+            VENDOR => TOOLS.map(|tool| (tool, VENDOR)).into(),
+            tool => families.iter().map(|&family| (tool, family)).collect(),
+        };
+        let cells = cells.into_par_iter().with_max_len(1).map(|(tool, family)| run_cell(&sanitizer, tool, family));
+        let cells = cells.collect::<Result<Vec<_>>>()?;
+        record.commands = cells.iter().map(|cell| cell.command.clone()).collect();
+        if subject == VENDOR {
+            let figures = TOOLS.iter().zip(&cells).map(|(&tool, cell)| (tool.to_owned(), cell.summary.as_str().into()));
+            let outcomes = serde_json::to_value(cells.iter().map(|cell| &cell.outcome).collect::<Vec<_>>())?;
+            let data = [("cells".to_owned(), outcomes)].into_iter().collect();
+            record.results =
+                Results::Command(CommandResult { figures: figures.collect(), data, ..CommandResult::default() });
+            record.excluded.push(
+                "Anything about cuBLASLt's own kernels: the sanitizers' words on them are only recorded.".to_owned(),
+            );
+        } else {
+            cells.iter().filter_map(|cell| cell.outcome.failure.as_ref()).for_each(|failure| println!("{failure}"));
+            record.results = Results::Gates(cells.into_iter().map(|cell| cell.outcome).collect());
+            record.accepted.push(format!("{subject} finds nothing in the listed gates."));
+            record.excluded.extend([
+                "Sanitizer runs of the portable kernel set on a Hopper GPU, of full-size cases, and of lifecycle and graph gates.",
+                "Reads of global memory that only its allocation has written: tensors start as zeros, which initcheck accepts.",
+            ].map(str::to_owned));
+        }
+        keeper.keep(record)?;
+    }
+    Ok(())
+}

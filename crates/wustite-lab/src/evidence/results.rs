@@ -1,0 +1,113 @@
+//! What a run found.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use crate::harness::{Outcome, median};
+
+/// Our name among a row's backends.
+pub const OURS: &str = "wustite";
+/// A row is unranked when the medians of the two orders differ by more than this.
+const ORDER_TOLERANCE: f64 = 0.05;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Results {
+    Gates(Vec<Outcome>),
+    Speed(Vec<SpeedRow>),
+    Command(CommandResult),
+}
+
+impl Results {
+    /// Each pass or failure, by name. A speed row passes if it was timed, which it is only with correct results.
+    pub fn verdicts(&self) -> Vec<(String, bool)> {
+        match self {
+            Self::Gates(gates) => {
+                gates.iter().map(|g| (format!("{} on {}", g.name, g.target), g.failure.is_none())).collect()
+            }
+            Self::Speed(rows) => rows.iter().map(|row| (row.name.clone(), row.speedup().is_some())).collect(),
+            Self::Command(result) => result.checks.iter().map(|(name, &passed)| (name.clone(), passed)).collect(),
+        }
+    }
+
+    /// How many passed, and how many failed.
+    pub fn counts(&self) -> (usize, usize) {
+        let verdicts = self.verdicts();
+        let passed = verdicts.iter().filter(|verdict| verdict.1).count();
+        (passed, verdicts.len() - passed)
+    }
+}
+
+/// What a command outside the gates writes to its `--json` file.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct CommandResult {
+    #[serde(default)]
+    pub checks: BTreeMap<String, bool>,
+    /// For the docs' table.
+    #[serde(default)]
+    pub figures: Map<String, Value>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub excluded: Vec<String>,
+    /// Everything else, such as raw samples.
+    #[serde(flatten)]
+    pub data: Map<String, Value>,
+}
+
+/// One row of the workloads, with every backend timed in one process.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct SpeedRow {
+    pub suite: String,
+    pub name: String,
+    pub bytes: u64,
+    pub flops: u64,
+    pub backends: BTreeMap<String, Backend>,
+    /// Why a backend, or the whole row, has no times.
+    pub failures: BTreeMap<String, String>,
+}
+
+/// Times are in microseconds for one call.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Backend {
+    /// Inside a graph, with the backends in one order and then in the other.
+    pub orders: [Vec<f64>; 2],
+    pub eager_us: f64,
+    /// Planning's time on the host, and on the device where it runs there.
+    pub plan_us: BTreeMap<String, f64>,
+    /// Against the row's reference.
+    pub error: f64,
+    /// Device time by kernel, if it was asked for.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub kernels: BTreeMap<String, f64>,
+}
+
+impl Backend {
+    /// The better of the two orders' medians.
+    pub fn us(&self) -> f64 {
+        median(&self.orders[0]).min(median(&self.orders[1]))
+    }
+
+    fn is_steady(&self) -> bool {
+        self.orders.iter().all(|samples| median(samples) <= self.us() * (1.0 + ORDER_TOLERANCE))
+    }
+}
+
+impl SpeedRow {
+    /// Ours, and the fastest peer with its name.
+    pub fn contest(&self) -> Option<(&Backend, &str, &Backend)> {
+        let peers = self.backends.iter().filter(|(name, _)| *name != OURS);
+        let (name, peer) = peers.min_by(|a, b| a.1.us().total_cmp(&b.1.us()))?;
+        Some((self.backends.get(OURS)?, name, peer))
+    }
+
+    pub fn speedup(&self) -> Option<f64> {
+        self.contest().map(|(ours, _, peer)| peer.us() / ours.us())
+    }
+
+    pub fn is_ranked(&self) -> bool {
+        self.contest().is_some_and(|(ours, _, peer)| ours.is_steady() && peer.is_steady())
+    }
+}

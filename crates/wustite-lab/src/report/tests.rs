@@ -1,0 +1,124 @@
+use std::collections::BTreeMap;
+
+use super::*;
+use crate::evidence::{Backend, Build, CommandResult, Gpu, OURS};
+
+fn sources(library: &str) -> BTreeMap<String, String> {
+    [("library", library), ("engine", library)].map(|(area, digest)| (area.to_owned(), digest.to_owned())).into()
+}
+
+/// `peer` holds the faster peer's time in each order, and ours is 10.
+fn row(suite: &str, name: &str, peer: [f64; 2]) -> SpeedRow {
+    let backend = |times: [f64; 2]| Backend { orders: times.map(|us| vec![us, 1e3, us]), ..Backend::default() };
+    let backends = [(OURS, [10.0; 2]), ("fast", peer), ("slow", [99.0; 2])];
+    let backends = backends.map(|(name, times)| (name.to_owned(), backend(times))).into();
+    SpeedRow { suite: suite.to_owned(), name: name.to_owned(), backends, ..SpeedRow::default() }
+}
+
+fn record(subject: &str) -> Record {
+    Record {
+        subject: subject.to_owned(),
+        level: Level::Performance,
+        date: "2026-01-02T03:04:05Z".to_owned(),
+        build: Build { sources: sources("a"), ..Build::default() },
+        measures: vec!["library".to_owned()],
+        gpu: Some(Gpu { name: "NVIDIA Test Card".to_owned(), ..Gpu::default() }),
+        tools: BTreeMap::new(),
+        contract: BTreeMap::new(),
+        fixture: String::new(),
+        method: String::new(),
+        commands: Vec::new(),
+        accepted: Vec::new(),
+        excluded: Vec::new(),
+        results: Results::Speed(vec![row(subject, "win", [20.0, 20.5]), row(subject, "loss", [9.0, 8.0])]),
+    }
+}
+
+fn report_of(records: &[Record]) -> Result<Report> {
+    let folder = tempfile::tempdir()?;
+    records.iter().try_for_each(|record| record.save(folder.path()).map(drop))?;
+    Report::new(load(folder.path())?)
+}
+
+#[track_caller]
+fn assert_names<T>(result: Result<T>, cause: &str) {
+    let message = format!("{:#}", result.err().expect("a refusal"));
+    assert!(message.contains(cause), "`{message}` does not say `{cause}`");
+}
+
+#[test]
+fn a_damaged_record_is_refused_with_its_cause() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let path = record("decode").save(folder.path())?;
+    assert!(path.ends_with("test-card-decode-performance-20260102T030405Z.json"));
+    assert_names(record("decode").save(folder.path()), "exists");
+    let text = std::fs::read_to_string(&path)?;
+    for (damaged, cause) in [
+        (text.replace("20.5", "30.5"), "edited"),
+        (text.replacen('{', "{\"note\":1,", 1), "edited"),
+        (text[..text.len() / 2].to_owned(), "cut off"),
+        (String::new(), "cut off"),
+        (text.replace("\"version\":1", "\"version\":2"), "newer"),
+        ("{}".to_owned(), "not a record"),
+    ] {
+        std::fs::write(&path, damaged)?;
+        assert_names(load(folder.path()), cause);
+    }
+    std::fs::write(&path, format!("\u{feff}{}", text.replace('\n', "\r\n")))?;
+    assert_eq!(Record::load(&path)?, record("decode"));
+    Ok(())
+}
+
+#[test]
+fn unlike_records_are_never_mixed() {
+    type Change = fn(&mut Record);
+    let changes: [(Change, &str); 7] = [
+        (|record| record.contract = [("ulps".to_owned(), 3.0)].into(), "contract"),
+        (|record| record.fixture.push('x'), "fixture"),
+        (|record| record.method.push('x'), "method"),
+        (|record| record.build.binary.push('x'), "program's digest"),
+        (|record| record.gpu.as_mut().unwrap().driver.push('x'), "driver"),
+        (|record| record.tools = sources("x"), "peers"),
+        (
+            |record| (record.subject, record.date) = ("decode".to_owned(), "2027".to_owned()),
+            "20260102T030405Z.json is superseded",
+        ),
+    ];
+    for (change, cause) in changes {
+        let mut other = record("gemm");
+        change(&mut other);
+        assert_names(report_of(&[record("decode"), other.clone()]), cause);
+        other.gpu.as_mut().unwrap().name.push('2');
+        assert!(report_of(&[record("decode"), other]).is_ok(), "cards are shown apart");
+    }
+}
+
+#[test]
+fn json_gives_speedups_ranks_and_staleness() -> Result<()> {
+    let folding = CommandResult {
+        checks: [("a".to_owned(), true), ("b".to_owned(), false)].into(),
+        figures: json!({"captured": 35}).as_object().cloned().unwrap(),
+        ..CommandResult::default()
+    };
+    let folding = Record { level: Level::Graph, results: Results::Command(folding), ..record("folding") };
+    let report = report_of(&[record("decode"), folding])?;
+    let mut now = sources("a");
+    now.insert("engine".to_owned(), "changed, but not measured".to_owned());
+    let (json, gpu) = (report.json(&now), "NVIDIA Test Card");
+    let speed = |name, speedup, ranked| json!({"suite": "decode", "name": name, "gpu": gpu, "speedup": speedup, "ranked": ranked, "current": true});
+    assert_eq!(json["speed"], json!([speed("win", 2.0, true), speed("loss", 0.8, false)]));
+    assert_eq!(json["gates"][0], json!({"level": "graph", "gpu": gpu, "passed": 1, "failed": 1, "current": true}));
+    assert_eq!(json["graphs"], json!({"captured": 35, "gpu": gpu, "current": true}));
+    assert_eq!(report.json(&sources("b"))["speed"][0]["current"], false);
+    assert!(report.summary(&sources("b")).contains("stale: changes in library"));
+    Ok(())
+}
+
+#[test]
+fn the_docs_show_losses() -> Result<()> {
+    let [(_, page), (_, chart)] = report_of(&[record("decode")])?.documents();
+    assert!(page.contains("| decode | 1.26× | 0.80× | 2.00× | 2.00× over 1 of 2 |"), "{page}");
+    assert!(page.contains("| loss | 0.80× (unranked) | fast | 10.0 / 8.00 |"), "{page}");
+    assert!(chart.contains("fill=\"#cf222e\" fill-opacity=\"0\"><title>loss: 0.80×"), "{chart}");
+    Ok(())
+}
