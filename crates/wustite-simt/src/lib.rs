@@ -38,4 +38,5 @@ use ptx as raw;
 pub use entry::{Entry, Kernel};
 pub use memory::{Global, Shared, Word};
 pub use number::{Bf16, Divisor, F16, Half};
+pub use raw::keep_rolled;
 pub use tile::Tile;

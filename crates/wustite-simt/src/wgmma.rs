@@ -1,6 +1,6 @@
 //! Asynchronous tensor-core products by a warpgroup: four warps, each with 16 of the 64 rows. Hopper only.
 //!
-//! An accumulator is `N` tiles of 16 x 8 in the layout of [`mma`](crate::mma); `N` is 8 or 16. The order is
+//! An accumulator is `N` tiles of 16 x 8 in the layout of [`mma`](crate::mma); `N` is 4, 8 or 16. The order is
 //! [`fence`], products, [`commit`], [`wait`], and then [`settle`] before the accumulator is touched.
 
 pub use crate::raw::{
@@ -43,4 +43,10 @@ pub fn multiply_shared<H: Half, const N: usize>(sum: &mut [[f32; 4]; N], a: Oper
 #[inline(always)]
 pub fn multiply_registers<H: Half, const N: usize>(sum: &mut [[f32; 4]; N], a: [u32; 4], b: Operand) {
     raw::wgmma_registers(H::IS_BF16, sum, a, b.descriptor());
+}
+
+/// Starts `sum += a * b^T`, with this warp's 16 x 16 `a` in registers and `b` with its columns inner.
+#[inline(always)]
+pub fn multiply_transposed<H: Half, const N: usize>(sum: &mut [[f32; 4]; N], a: [u32; 4], b: Operand) {
+    raw::wgmma_transposed(H::IS_BF16, sum, a, b.descriptor());
 }

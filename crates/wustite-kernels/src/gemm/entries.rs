@@ -1,87 +1,93 @@
-//! The kernels, by loader and by the size of a warp's tile.
+//! The kernels, by how they load and by the size of their product's tile.
 
-use wustite_simt::{Bf16, F16, Half, kernel};
+use wustite_simt::{Bf16, F16, kernel};
 
-use super::copy_loader::CopyLoader;
-use super::{Params, Patch, THREADS, gemm};
+use super::warp_product::WarpProduct;
+use super::{Params, THREADS, copies};
+#[cfg(any(not(target_arch = "nvptx64"), feature = "hopper"))]
+use super::{group_product::GroupProduct, tma};
 
-/// The kernels with one loader and one size of warp tile.
+/// The kernels with one body and one product.
 #[cfg(not(target_arch = "nvptx64"))]
 #[derive(Debug)]
 pub struct Variant {
-    /// Weight rows and tokens in a warp's tile.
-    pub rows: u32,
-    pub tokens: u32,
+    /// Whether a tile is a warpgroup's, with exactly the block's tokens, or a warp's.
+    pub warpgroups: bool,
+    /// Weight rows and tokens.
+    pub tile: [u32; 2],
     pub bf16: &'static wustite_simt::Kernel<Params>,
     pub f16: &'static wustite_simt::Kernel<Params>,
-    /// With the norm. FP16 has none, since an input times the norm's weight can leave its range.
+    /// With the norm. FP16 has none, since a value times the norm's weight can leave its range.
     pub bf16_norm: Option<&'static wustite_simt::Kernel<Params>>,
 }
 
 macro_rules! variants {
-    (@kernel $name:ident, tma, $($generics:tt),*) => {
+    (@product warp $rows:tt $tokens:tt $format:ty, $norm:tt) => { WarpProduct<$format, { $rows / 16 }, { $tokens / 8 }, $norm> };
+    (@product group 64 $tokens:tt $format:ty, $norm:tt) => { GroupProduct<$format, { $tokens / 8 }, $tokens, $norm> };
+    (@kernel $name:ident, tma, $unit:ident $rows:tt $tokens:tt $($rest:tt)*) => {
         #[cfg(any(not(target_arch = "nvptx64"), feature = "hopper"))]
-        kernel!(tensor_maps $name(Params), threads = THREADS, min_blocks = 2, with_tma::<$($generics),*>);
+        kernel!(
+            tensor_maps $name(Params),
+            threads = THREADS + 32,
+            min_blocks = if $tokens < 128 { 2 } else { 1 },
+            tma::gemm::<variants!(@product $unit $rows $tokens $($rest)*)>
+        );
     };
-    (@kernel $name:ident, $aligned:literal, $($generics:tt),*) => {
-        kernel!($name(Params), threads = THREADS, min_blocks = 2, with_copies::<$($generics),*, $aligned>);
+    (@kernel $name:ident, $aligned:literal, $($product:tt)*) => {
+        kernel!(
+            $name(Params), threads = THREADS, min_blocks = 2, copies::gemm::<variants!(@product $($product)*), $aligned>
+        );
     };
+    (@warpgroups group) => { true };
+    (@warpgroups warp) => { false };
     (@option) => { None };
     (@option $name:ident) => { Some(&$name) };
-    ($(#[$doc:meta])* $list:ident, $loader:tt: $($r:tt x $t:tt: $bf16:ident $f16:ident $($norm:ident)?,)*) => {
+    (
+        $(#[$doc:meta])* $list:ident, $body:tt:
+        $($unit:ident $rows:tt x $tokens:tt: $bf16:ident $f16:ident $($norm:ident)?,)*
+    ) => {
         $(
-            variants!(@kernel $bf16, $loader, Bf16, $r, $t, false);
-            variants!(@kernel $f16, $loader, F16, $r, $t, false);
-            $(variants!(@kernel $norm, $loader, Bf16, $r, $t, true);)?
+            variants!(@kernel $bf16, $body, $unit $rows $tokens Bf16, false);
+            variants!(@kernel $f16, $body, $unit $rows $tokens F16, false);
+            $(variants!(@kernel $norm, $body, $unit $rows $tokens Bf16, true);)?
         )*
 
         $(#[$doc])*
         #[cfg(not(target_arch = "nvptx64"))]
-        pub static $list: &[Variant] = &[$(
-            Variant { rows: 16 * $r, tokens: 8 * $t, bf16: &$bf16, f16: &$f16, bf16_norm: variants!(@option $($norm)?) }
-        ),*];
+        pub static $list: &[Variant] = &[$(Variant {
+            warpgroups: variants!(@warpgroups $unit),
+            tile: [$rows, $tokens],
+            bf16: &$bf16,
+            f16: &$f16,
+            bf16_norm: variants!(@option $($norm)?),
+        }),*];
     };
-}
-
-#[cfg(any(not(target_arch = "nvptx64"), feature = "hopper"))]
-#[inline(always)]
-fn with_tma<H: Half, const R: usize, const T: usize, const NORM: bool>(
-    params: &Params,
-    maps: wustite_simt::tma::MapRef,
-) {
-    let patch = Patch::of_block(params);
-    gemm::<H, R, T, NORM>(params, patch, super::tma_loader::TmaLoader::<NORM>::new(params, patch, maps));
-}
-
-#[inline(always)]
-fn with_copies<H: Half, const R: usize, const T: usize, const NORM: bool, const ALIGNED: bool>(params: &Params) {
-    let patch = Patch::of_block(params);
-    gemm::<H, R, T, NORM>(params, patch, CopyLoader::<NORM, ALIGNED> { params, patch });
 }
 
 variants! {
     /// For Hopper, and rows of whole panels.
     TMA, tma:
-    1 x 1: gemm_tma_16x8_bf16 gemm_tma_16x8_f16 gemm_tma_16x8_norm,
-    2 x 1: gemm_tma_32x8_bf16 gemm_tma_32x8_f16 gemm_tma_32x8_norm,
-    1 x 2: gemm_tma_16x16_bf16 gemm_tma_16x16_f16 gemm_tma_16x16_norm,
-    2 x 2: gemm_tma_32x16_bf16 gemm_tma_32x16_f16 gemm_tma_32x16_norm,
-    1 x 4: gemm_tma_16x32_bf16 gemm_tma_16x32_f16 gemm_tma_16x32_norm,
-    2 x 4: gemm_tma_32x32_bf16 gemm_tma_32x32_f16 gemm_tma_32x32_norm,
-    3 x 4: gemm_tma_48x32_bf16 gemm_tma_48x32_f16 gemm_tma_48x32_norm,
-    4 x 4: gemm_tma_64x32_bf16 gemm_tma_64x32_f16,
+    warp 16 x 8: gemm_tma_16x8_bf16 gemm_tma_16x8_f16 gemm_tma_16x8_norm,
+    warp 32 x 8: gemm_tma_32x8_bf16 gemm_tma_32x8_f16 gemm_tma_32x8_norm,
+    warp 16 x 16: gemm_tma_16x16_bf16 gemm_tma_16x16_f16 gemm_tma_16x16_norm,
+    warp 32 x 16: gemm_tma_32x16_bf16 gemm_tma_32x16_f16 gemm_tma_32x16_norm,
+    warp 16 x 32: gemm_tma_16x32_bf16 gemm_tma_16x32_f16 gemm_tma_16x32_norm,
+    warp 32 x 32: gemm_tma_32x32_bf16 gemm_tma_32x32_f16 gemm_tma_32x32_norm,
+    group 64 x 32: gemm_tma_64x32_bf16 gemm_tma_64x32_f16 gemm_tma_64x32_norm,
+    group 64 x 64: gemm_tma_64x64_bf16 gemm_tma_64x64_f16 gemm_tma_64x64_norm,
+    group 64 x 128: gemm_tma_64x128_bf16 gemm_tma_64x128_f16,
 }
 
 variants! {
     /// For rows aligned to 16 bytes.
     ALIGNED, true:
-    1 x 1: gemm_16x8_bf16 gemm_16x8_f16 gemm_16x8_norm,
-    2 x 4: gemm_32x32_bf16 gemm_32x32_f16 gemm_32x32_norm,
-    4 x 4: gemm_64x32_bf16 gemm_64x32_f16,
+    warp 16 x 8: gemm_16x8_bf16 gemm_16x8_f16 gemm_16x8_norm,
+    warp 32 x 32: gemm_32x32_bf16 gemm_32x32_f16 gemm_32x32_norm,
+    warp 64 x 32: gemm_64x32_bf16 gemm_64x32_f16,
 }
 
 variants! {
     /// For any rows.
     UNALIGNED, false:
-    2 x 4: gemm_unaligned_bf16 gemm_unaligned_f16,
+    warp 32 x 32: gemm_unaligned_bf16 gemm_unaligned_f16,
 }

@@ -1,15 +1,16 @@
 //! How a block shares out its work, and the layout of its shared memory.
 //!
-//! Shared memory holds the bias and a barrier for each stage, and then the ring of stages, whose space the partial
+//! Shared memory holds the bias and two barriers for each stage, and then the ring of stages, whose space the partial
 //! sums take over at the end. A stage has an area for each of the weights, the tokens and the norm's weight.
 
 use wustite_simt::{Divisor, Shared};
 
 pub const WARPS: u32 = 8;
+/// Those of the product.
 pub const THREADS: u32 = 32 * WARPS;
 pub const MAX_STAGES: u32 = 16;
 /// What leaves room for the barriers in the first 1,024 bytes.
-pub const MAX_WEIGHT_ROWS: u32 = (RING_START - 8 * MAX_STAGES) / 4;
+pub const MAX_WEIGHT_ROWS: u32 = (RING_START - 16 * MAX_STAGES) / 4;
 /// Inputs in one swizzled row of 128 bytes.
 pub const PANEL: u32 = 64;
 
@@ -19,19 +20,21 @@ const RING_START: u32 = 1024;
 #[derive(Clone, Copy, Debug)]
 pub struct Tiling {
     /// Columns of `y` in a block.
-    pub outputs: Divisor,
+    pub outputs: u32,
+    /// A quarter of `outputs`, which is a multiple of 4.
+    pub quads: Divisor,
     /// As many as `outputs`, or twice as many when gated.
     pub weight_rows: u32,
     /// Rows of `y` in a block.
     pub tokens: u32,
-    /// A stage is `2^panels_log2` panels deep: at most 32, and at least half a panel for each warp over depth.
+    /// A stage is `2^panels_log2` panels deep, at most 32.
     pub panels_log2: u32,
     /// Stages that it takes to cover the inputs.
     pub steps: u32,
     /// Slots in the ring: at most `steps` and [`MAX_STAGES`].
     pub stages: u32,
-    /// Warps over depth and over tokens. The remaining factor is over weight rows.
-    pub depth_warps_log2: u32,
+    /// Warps, or warpgroups, over depth, and warps over tokens. The remaining factor is over weight rows.
+    pub depth_shares_log2: u32,
     pub token_warps_log2: u32,
     /// Where a stage's areas start and end, in bytes. [`Tiling::lay_out`] sets them.
     pub token_start: u32,
@@ -73,7 +76,7 @@ impl Tiling {
     }
 
     pub fn shared_bytes(&self) -> u32 {
-        RING_START + (self.stages * self.stage_bytes).max(4 * (self.partial_plane() << self.depth_warps_log2))
+        RING_START + (self.stages * self.stage_bytes).max(4 * (self.partial_plane() << self.depth_shares_log2))
     }
 
     #[inline(always)]
@@ -87,8 +90,19 @@ impl Tiling {
     }
 
     #[inline(always)]
+    pub(super) fn stage_start(&self, slot: u32) -> u32 {
+        RING_START + slot * self.stage_bytes
+    }
+
+    #[inline(always)]
     pub(super) fn stage(&self, slot: u32) -> Shared<u8> {
-        Shared::at(RING_START + slot * self.stage_bytes)
+        Shared::at(self.stage_start(slot))
+    }
+
+    #[cfg(any(not(target_arch = "nvptx64"), feature = "hopper"))]
+    #[inline(always)]
+    pub(super) fn barriers() -> Shared<u64> {
+        Shared::at(4 * MAX_WEIGHT_ROWS)
     }
 
     #[inline(always)]

@@ -7,7 +7,7 @@ use wustite::gemm::{Gemm, GemmSpec, Provider, Tile, Weights};
 use wustite::{Activation, DType, KernelSet, Scope, Tensor, View};
 
 use super::{activation, norm};
-use crate::harness::{Bench, Gate, Input, Lab, Level, Measurement, Result, Workloads, copies_for, ensure};
+use crate::harness::{Bench, Context, Gate, Input, Lab, Level, Measurement, Result, Workloads, copies_for, ensure};
 
 const EPSILON: f32 = 1e-4;
 
@@ -99,10 +99,9 @@ impl Layer {
             if rows == 1 {
                 return Ok(());
             }
-            lab.run(|s| {
-                let y = out.fresh(s)?.narrow(0, 0..1)?;
-                gemm.run(s, x.view().narrow(0, 0..1)?, weights, y)
-            })?;
+            let first = x.view().narrow(0, 0..1)?;
+            lab.run(|s| out.fresh(s).and_then(|y| gemm.run(s, first, weights, y.narrow(0, 0..1)?)))
+                .context("one row")?;
             let values = out.values()?;
             lab.check_l2("one row", &values[..outputs], &expected[..outputs], outputs)?;
             lab.check_equal("the other rows", &values[outputs..], &unwritten)
@@ -160,21 +159,12 @@ fn fusions(lab: &mut Lab, provider: Provider) -> Result<()> {
 /// Every kernel, with ragged tiles and a ring that goes round, whatever the planner would choose here.
 fn tiles(lab: &mut Lab) -> Result<()> {
     let copying = &[[16, 8], [32, 32], [64, 32]][..];
-    let tma = &[[16, 8], [32, 8], [16, 16], [32, 16], [16, 32], [32, 32], [48, 32], [64, 32]][..];
+    let tma = &[[16, 8], [32, 8], [16, 16], [32, 16], [16, 32], [32, 32], [64, 32], [64, 64], [64, 128]][..];
     for &warp @ [rows, tokens] in if lab.device.info().kernel_set == Some(KernelSet::Hopper) { tma } else { copying } {
-        let (outputs, tokens) = (2 * rows - 3, tokens - 1);
+        let (outputs, tokens) = (2 * rows - 4, if rows == 64 { tokens } else { tokens - 1 });
         let shared_bytes = (256 * (outputs + tokens) + 3072) * 3;
-        let tile = Tile {
-            tokens,
-            outputs,
-            depth: 128,
-            warp,
-            shared_bytes,
-            prefetch_bytes: 1 << 15,
-            early_dependents: true,
-            stream_weights: true,
-        };
-        let sizes = [tokens as usize + 2, outputs as usize + lab.sized(1, 5000), lab.sized(448, 1984)];
+        let tile = Tile { tokens, outputs, depth: 128, warp, shared_bytes, prefetch_bytes: 1 << 15 };
+        let sizes = [tokens as usize + 2, outputs as usize + lab.sized(1, 1000), lab.sized(448, 1984)];
         let layer = Layer::plain(DType::BF16, sizes);
         lab.case(format!("{warp:?}"), |lab| {
             let layers = [layer, Layer { norm: true, accumulate: true, ..layer }, Layer::plain(DType::F16, sizes)];

@@ -111,3 +111,8 @@ pub fn mbarrier_wait(barrier: u32, parity: u32) {
         in(reg32) barrier, in(reg32) parity
     )
 }
+
+#[inline(always)]
+pub fn keep_rolled() {
+    ptx!(".pragma \"nounroll\";")
+}

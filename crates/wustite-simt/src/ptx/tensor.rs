@@ -64,6 +64,8 @@ macro_rules! wgmma_tiles {
 macro_rules! wgmma {
     ($bf16:expr, $access:ident $sum:ident, $($rest:tt)*) => {
         match ($sum.len(), $bf16) {
+            (4, true) => wgmma_tiles!("m64n32k16", "bf16.bf16", $access $sum[1 2 3], $($rest)*),
+            (4, false) => wgmma_tiles!("m64n32k16", "f16.f16", $access $sum[1 2 3], $($rest)*),
             (8, true) => wgmma_tiles!("m64n64k16", "bf16.bf16", $access $sum[1 2 3 4 5 6 7], $($rest)*),
             (8, false) => wgmma_tiles!("m64n64k16", "f16.f16", $access $sum[1 2 3 4 5 6 7], $($rest)*),
             (_, true) => {
@@ -90,6 +92,14 @@ pub fn wgmma_shared<const N: usize>(bf16: bool, sum: &mut [[f32; 4]; N], a: u64,
 pub fn wgmma_registers<const N: usize>(bf16: bool, sum: &mut [[f32; 4]; N], a: [u32; 4], b: u64) {
     wgmma!(
         bf16, inout sum, "{{{}, {}, {}, {}}}, {}, 1, 1, 1, 1;",
+        in(reg32) a[0], in(reg32) a[1], in(reg32) a[2], in(reg32) a[3], in(reg64) b
+    )
+}
+
+#[inline(always)]
+pub fn wgmma_transposed<const N: usize>(bf16: bool, sum: &mut [[f32; 4]; N], a: [u32; 4], b: u64) {
+    wgmma!(
+        bf16, inout sum, "{{{}, {}, {}, {}}}, {}, 1, 1, 1, 0;",
         in(reg32) a[0], in(reg32) a[1], in(reg32) a[2], in(reg32) a[3], in(reg64) b
     )
 }

@@ -38,8 +38,8 @@ impl Native {
         let tile = spec.tile.unwrap_or_else(|| Tile::choose(spec, loader, info));
         let unfit = || Error::Unsupported(format!("{spec} has no kernel with {tile:?}"));
         let variant = tile.variant(loader).ok_or_else(unfit)?;
-        let with_norm = variant.bf16_norm.filter(|_| spec.epsilon.is_some() && spec.dtype == DType::BF16);
-        let tiling = tile.tiling(spec, with_norm.is_some()).ok_or_else(unfit)?;
+        let with_norm = variant.bf16_norm.filter(|_| spec.norm_is_fusable());
+        let tiling = tile.tiling(spec, variant, with_norm.is_some()).ok_or_else(unfit)?;
         let blocks = spec.outputs.div_ceil(tile.outputs as usize) * spec.max_rows.div_ceil(tile.tokens as usize);
         if blocks > i32::MAX as usize {
             return Err(Error::Unsupported(format!("{spec} takes {blocks} blocks, and a launch has under 2^31")));
@@ -50,8 +50,7 @@ impl Native {
             (spec.constant_weights, flags::CONSTANT_WEIGHTS),
             (spec.accumulate, flags::ACCUMULATE),
             (spec.output_dtype == DType::F32, flags::WIDE_OUTPUT),
-            (tile.early_dependents, flags::EARLY_DEPENDENTS),
-            (tile.stream_weights, flags::STREAM_WEIGHTS),
+            (spec.max_rows <= 4 * tile.tokens as usize, flags::STREAM_WEIGHTS),
         ];
         let past_ring = (spec.inputs as u32).saturating_sub(tiling.stages * tiling.depth());
         let prefetch_inputs = past_ring.min(tile.prefetch_bytes / (2 * tiling.weight_rows) / PANEL * PANEL);
@@ -72,7 +71,7 @@ impl Native {
             flags: switches.into_iter().map(|(on, flag)| if on { flag } else { 0 }).sum(),
             tiling,
             token_blocks: Divisor::new(1),
-            prefetch_blocks: if prefetches { info.multiprocessors } else { 0 },
+            prefetch_blocks: if prefetches { 2 * info.multiprocessors } else { 0 },
             prefetch_inputs,
             epsilon: spec.epsilon.unwrap_or_default(),
             gate: spec.gate.and_then(gate_coefficients).unwrap_or_default(),
@@ -102,10 +101,13 @@ impl Native {
             token_blocks: Divisor::new(tokens.div_ceil(tiling.tokens)),
             ..self.params
         };
+        if params.outputs.is_multiple_of(4) && y.has_aligned_rows(4 * y.dtype().size()) {
+            params.flags |= flags::ALIGNED_OUTPUT;
+        }
         if self.loader == Loader::Tma {
             params.maps = tensor_maps(scope.device(), &params)?;
         }
-        let blocks = params.outputs.div_ceil(tiling.outputs.get()) * params.token_blocks.get();
+        let blocks = params.outputs.div_ceil(tiling.outputs) * params.token_blocks.get();
         // SAFETY: the kernel stays within the rows and columns that `params` gives, which are the admitted views'.
         unsafe { scope.launch(&self.function, [blocks, 1], &params) }
     }
@@ -122,7 +124,7 @@ fn tensor_maps(device: &Device, params: &Params) -> Result<[TensorMap; 3]> {
             box_sizes: [PANEL, box_rows, halves, 1 << tiling.panels_log2],
         })
     };
-    let outputs = tiling.outputs.get();
+    let outputs = tiling.outputs;
     let norm = (!params.norm_weight.is_null()).then(|| map(params.norm_weight, 1, params.inputs as u64, 1, 1));
     Ok([
         map(params.w, params.outputs, params.w_stride, outputs, tiling.weight_rows / outputs)?,

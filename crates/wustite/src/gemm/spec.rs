@@ -145,6 +145,10 @@ impl GemmSpec {
         Err(Error::Unsupported(format!("a GEMM of {dtype} by {weight_dtype} weights into {output_dtype} on {device}")))
     }
 
+    pub(super) fn norm_is_fusable(&self) -> bool {
+        self.epsilon.is_some() && self.dtype == DType::BF16
+    }
+
     pub(super) fn weight_rows(&self) -> usize {
         self.outputs * self.halves()
     }

@@ -10,6 +10,9 @@ use crate::{DeviceInfo, KernelSet};
 /// Half of a Hopper SM's, so that the next kernel's block fits beside this one.
 const SHARED_BYTES: u32 = 113 << 10;
 
+/// About what memory gives an SM in the time that its first tokens take to arrive.
+const PREFETCH_BYTES: u32 = 32 << 10;
+
 /// How the kernel reads its inputs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Loader {
@@ -49,64 +52,123 @@ pub struct Tile {
     pub warp: [u32; 2],
     /// The most that the ring may take.
     pub shared_bytes: u32,
-    /// Weights past the ring to bring into L2 while the previous kernel runs.
+    /// Weights past the ring to bring into L2 at the start.
     pub prefetch_bytes: u32,
-    /// Whether the next kernel may start before the previous one has finished.
-    pub early_dependents: bool,
-    /// Whether L2 gives up the weights first.
-    pub stream_weights: bool,
 }
 
-pub(super) fn beats_cublaslt(spec: &GemmSpec, _info: &DeviceInfo) -> bool {
-    spec.max_rows <= 64
+/// A way to cut `y` into blocks.
+#[derive(Clone, Copy)]
+struct Cut {
+    tokens: u32,
+    weight_rows: u32,
+    blocks_on_an_sm: u64,
+}
+
+impl Cut {
+    /// The cut that brings the fewest bytes to the busiest SM.
+    fn best(spec: &GemmSpec, loader: Loader, info: &DeviceInfo) -> Self {
+        let most = (spec.max_rows as u32).min(if loader == Loader::Unaligned { 64 } else { 128 });
+        let cuts = [128, 64, 32, 16, 8].map(|tokens| Self::with_tokens(most.min(tokens), spec, info));
+        cuts.into_iter().min_by_key(|cut| cut.rows_through_an_sm()).expect("there are cuts")
+    }
+
+    fn with_tokens(tokens: u32, spec: &GemmSpec, info: &DeviceInfo) -> Self {
+        let (sms, all_rows) = (info.multiprocessors as u64, spec.weight_rows() as u64);
+        let token_blocks = (spec.max_rows as u64).div_ceil(tokens as u64);
+        let whole_quads = |rows: u64| rows.next_multiple_of(4 * spec.halves() as u64);
+        // A block of under 16 rows is no quicker, so a small matrix does not spread over every SM.
+        let share = all_rows.div_ceil((sms / token_blocks).max(1)).max((all_rows / 32).min(16));
+        let outgrows_ring = 2 * share * spec.inputs as u64 > 3 * SHARED_BYTES as u64 / 2;
+        // Two blocks on an SM keep memory busy while either starts or ends, but each reads the tokens.
+        let pair = token_blocks == 1 && outgrows_ring && share >= tokens.max(if tokens > 8 { 24 } else { 0 }) as u64;
+        let most = match tokens {
+            ..=8 => 192,
+            ..=64 if share > 256 => 64,
+            _ => 128,
+        };
+        let pieces = share.div_ceil(most).next_multiple_of(1 + pair as u64);
+        let weight_rows = whole_quads(share.div_ceil(pieces));
+        let blocks_on_an_sm = (all_rows.div_ceil(weight_rows) * token_blocks).div_ceil(sms);
+        Self { tokens, weight_rows: weight_rows as u32, blocks_on_an_sm }
+    }
+
+    fn rows_through_an_sm(&self) -> u64 {
+        self.blocks_on_an_sm * (self.weight_rows + self.tokens) as u64
+    }
+}
+
+/// Whether the native kernel is expected to be the quicker. The limits come from timings on Hopper.
+pub(super) fn beats_cublaslt(spec: &GemmSpec, info: &DeviceInfo) -> bool {
+    let loader = Loader::choose(spec, info);
+    let rows = Cut::best(spec, loader, info).rows_through_an_sm();
+    let bound_by_latency = rows <= 128 && 2 * rows * spec.inputs as u64 <= 400 << 10;
+    match loader {
+        Loader::Tma => spec.max_rows <= if spec.gate.is_some() { 64 } else { 32 } || bound_by_latency,
+        Loader::Aligned => spec.max_rows <= 8,
+        Loader::Unaligned => false,
+    }
 }
 
 impl Tile {
     pub(super) fn choose(spec: &GemmSpec, loader: Loader, info: &DeviceInfo) -> Self {
-        let halves = spec.halves() as u32;
-        let tokens = spec.max_rows.min(if loader == Loader::Unaligned { 64 } else { 128 }) as u32;
-        let share = (spec.outputs as u32).div_ceil(info.multiprocessors);
-        let outputs = share.div_ceil(share.div_ceil(if tokens <= 8 { 64 } else { 128 } / halves));
-        let rows = outputs * halves;
+        let Cut { tokens, weight_rows, blocks_on_an_sm } = Cut::best(spec, loader, info);
+        let warpgroups = loader == Loader::Tma && (tokens > 64 || tokens > 16 && weight_rows > 32);
+        let tokens = if warpgroups { tokens.next_power_of_two() } else { tokens };
+        // The widest warpgroup tile has too many registers to share an SM.
+        let shared_bytes = info.shared_memory.min(if warpgroups && tokens > 64 { u32::MAX } else { SHARED_BYTES });
+        // Deep stages take the fewest barriers, and three of them keep two in flight.
+        let rows = weight_rows + tokens + spec.norm_is_fusable() as u32;
+        let fitting = 1 << ((shared_bytes - 4096) / (3 * 2 * rows)).ilog2();
+        let depth = (spec.inputs as u32).next_power_of_two().min(fitting).clamp(PANEL, 1024);
+        let streams = 2 * rows as usize * spec.inputs > (shared_bytes + 2 * PREFETCH_BYTES) as usize;
+        let prefetch_bytes = if streams && blocks_on_an_sm == 2 { PREFETCH_BYTES } else { 0 };
         let base = Self {
             tokens,
-            outputs,
-            depth: (12288 / (rows + tokens) + 1).next_power_of_two().clamp(2 * PANEL, 1024) / 2,
+            outputs: weight_rows / spec.halves() as u32,
+            depth,
             warp: [0; 2],
-            shared_bytes: SHARED_BYTES.min(info.shared_memory),
-            prefetch_bytes: 0,
-            early_dependents: false,
-            stream_weights: false,
+            shared_bytes,
+            prefetch_bytes,
         };
-        let tiles = loader.variants().iter().map(|variant| Self { warp: [variant.rows, variant.tokens], ..base });
-        let cost = |tile: &Self| {
-            let [r, t] = tile.warp;
-            (rows.div_ceil(r) * tokens.div_ceil(t) * (r + t), r * t)
+
+        let fits = |variant: &&Variant| {
+            variant.warpgroups == warpgroups
+                && Self { warp: variant.tile, ..base }.tiling(spec, variant, false).is_some()
         };
-        tiles.filter(|tile| tile.tiling(spec, true).is_some()).min_by_key(cost).unwrap_or(base)
+        let shared_reads = |&[r, t]: &[u32; 2]| weight_rows.div_ceil(r) * tokens.div_ceil(t) * (r + t);
+        let warp = loader.variants().iter().filter(fits).map(|variant| variant.tile).min_by_key(shared_reads);
+        Self { warp: warp.unwrap_or_default(), ..base }
     }
 
     pub(super) fn variant(&self, loader: Loader) -> Option<&'static Variant> {
-        loader.variants().iter().find(|variant| [variant.rows, variant.tokens] == self.warp)
+        loader.variants().iter().find(|variant| variant.tile == self.warp)
     }
 
     /// What the kernel is told, unless the tile breaks one of its limits.
-    pub(super) fn tiling(&self, spec: &GemmSpec, norm: bool) -> Option<Tiling> {
+    pub(super) fn tiling(&self, spec: &GemmSpec, variant: &Variant, norm: bool) -> Option<Tiling> {
         let weight_rows = self.outputs.checked_mul(spec.halves() as u32)?;
         let in_range = (1..=MAX_WEIGHT_ROWS).contains(&weight_rows) && (1..=256).contains(&self.tokens);
-        if !in_range || !self.depth.is_power_of_two() || !(PANEL..=32 * PANEL).contains(&self.depth) {
+        if !in_range
+            || !self.outputs.is_multiple_of(4)
+            || variant.warpgroups && self.tokens != self.warp[1]
+            || !self.depth.is_power_of_two()
+            || !(PANEL..=32 * PANEL).contains(&self.depth)
+        {
             return None;
         }
         let warps_log2 = |size: u32, each: u32| size.div_ceil(each).next_power_of_two().ilog2();
         let token_warps_log2 = warps_log2(self.tokens, self.warp[1]);
         let mut tiling = Tiling {
-            outputs: Divisor::new(self.outputs),
+            outputs: self.outputs,
+            quads: Divisor::new(self.outputs / 4),
             weight_rows,
             tokens: self.tokens,
             panels_log2: (self.depth / PANEL).ilog2(),
             steps: (spec.inputs as u32).div_ceil(self.depth),
             stages: 0,
-            depth_warps_log2: WARPS.ilog2().checked_sub(warps_log2(weight_rows, self.warp[0]) + token_warps_log2)?,
+            depth_shares_log2: (if variant.warpgroups { WARPS / 4 } else { WARPS })
+                .ilog2()
+                .checked_sub(warps_log2(weight_rows, self.warp[0]) + token_warps_log2)?,
             token_warps_log2,
             token_start: 0,
             norm_start: 0,
@@ -115,5 +177,39 @@ impl Tile {
         tiling.lay_out(norm);
         let rings = (1..=tiling.steps.min(MAX_STAGES)).rev().map(|stages| Tiling { stages, ..tiling });
         rings.into_iter().find(|tiling| tiling.shared_bytes() <= self.shared_bytes)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+    use crate::{Activation, DType, Device};
+
+    fn any_size() -> impl Strategy<Value = usize> {
+        prop_oneof![1..200usize, (1..200usize).prop_map(|n| 64 * n), 1..=1usize << 24]
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 20_000, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn every_shape_gets_a_kernel_on_every_gpu(
+            [rows, outputs, inputs] in [any_size(), any_size(), any_size()],
+            [hopper, gated] in any::<[bool; 2]>(),
+            multiprocessors in 1..200u32,
+            kibibytes in prop::sample::select(&[99u32, 163, 227]),
+        ) {
+            let kernel_set = Some(if hopper { KernelSet::Hopper } else { KernelSet::Portable });
+            let info = DeviceInfo { multiprocessors, shared_memory: kibibytes << 10, kernel_set, ..Device::cpu().info().clone() };
+            let spec = GemmSpec::new(DType::BF16, rows, outputs, inputs).rms_norm(0.0);
+            let spec = if gated { spec.gated(Activation::Silu) } else { spec };
+            let loader = Loader::choose(&spec, &info);
+            let tile = Tile::choose(&spec, loader, &info);
+            let tiling = tile.variant(loader).and_then(|variant| tile.tiling(&spec, variant, true));
+            prop_assert!(tiling.is_some_and(|tiling| tiling.shared_bytes() <= info.shared_memory), "{tile:?}");
+        }
     }
 }

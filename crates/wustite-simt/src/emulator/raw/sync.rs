@@ -124,3 +124,6 @@ pub fn registers_up<const COUNT: u32>() {}
 
 /// Lowers this warpgroup's registers to `COUNT` a thread.
 pub fn registers_down<const COUNT: u32>() {}
+
+/// At the start of a loop's body, stops the assembler from unrolling the loop, which costs registers.
+pub fn keep_rolled() {}

@@ -33,10 +33,15 @@ enum Left {
     Registers(Box<[[f32; 16]; 16]>),
 }
 
+enum Right {
+    ColumnsInner(u64),
+    RowsInner(u64),
+}
+
 struct Product {
     bf16: bool,
     a: Left,
-    b: u64,
+    b: Right,
     columns: usize,
     sums: [u64; 32],
 }
@@ -63,13 +68,14 @@ fn read_columns(shared: &SharedMemory, bf16: bool, descriptor: u64, chunk: u32) 
 impl Product {
     fn finish(self, warp: usize, shared: &SharedMemory, sums: &mut BTreeMap<u64, Sum>) {
         let Self { bf16, b, columns, .. } = self;
-        let (a, b): (_, Vec<_>) = match self.a {
-            Left::Shared(a) => (
-                std::array::from_fn(|row| read_row(shared, bf16, a, warp % 4 * 16 + row)),
-                (0..columns).map(|row| read_row(shared, bf16, b, row)).collect(),
-            ),
-            Left::Registers(a) => {
-                (*a, (0..columns as u32 / 8).flat_map(|chunk| read_columns(shared, bf16, b, chunk)).collect())
+        let a = match self.a {
+            Left::Shared(a) => std::array::from_fn(|row| read_row(shared, bf16, a, warp % 4 * 16 + row)),
+            Left::Registers(a) => *a,
+        };
+        let b: Vec<_> = match b {
+            Right::ColumnsInner(b) => (0..columns).map(|row| read_row(shared, bf16, b, row)).collect(),
+            Right::RowsInner(b) => {
+                (0..columns as u32 / 8).flat_map(|chunk| read_columns(shared, bf16, b, chunk)).collect()
             }
         };
         for (lane, key) in self.sums.iter().enumerate() {
@@ -82,7 +88,7 @@ impl Product {
     }
 }
 
-fn issue(bf16: bool, sum: &mut [[f32; 4]], accumulate: bool, shared_a: Option<u64>, a: [u32; 4], b: u64) {
+fn issue(bf16: bool, sum: &mut [[f32; 4]], accumulate: bool, shared_a: Option<u64>, a: [u32; 4], b: Right) {
     let key = sum.as_ptr().addr() as u64;
     with_block(|block| {
         let start = || Sum { tiles: if accumulate { sum.to_vec() } else { vec![[0.0; 4]; sum.len()] }, pending: 0 };
@@ -101,11 +107,15 @@ fn issue(bf16: bool, sum: &mut [[f32; 4]], accumulate: bool, shared_a: Option<u6
 }
 
 pub fn wgmma_shared<const N: usize>(bf16: bool, sum: &mut [[f32; 4]; N], a: u64, b: u64, accumulate: bool) {
-    issue(bf16, sum, accumulate, Some(a), [0; 4], b);
+    issue(bf16, sum, accumulate, Some(a), [0; 4], Right::ColumnsInner(b));
 }
 
 pub fn wgmma_registers<const N: usize>(bf16: bool, sum: &mut [[f32; 4]; N], a: [u32; 4], b: u64) {
-    issue(bf16, sum, true, None, a, b);
+    issue(bf16, sum, true, None, a, Right::RowsInner(b));
+}
+
+pub fn wgmma_transposed<const N: usize>(bf16: bool, sum: &mut [[f32; 4]; N], a: [u32; 4], b: u64) {
+    issue(bf16, sum, true, None, a, Right::ColumnsInner(b));
 }
 
 /// Orders this warpgroup's register writes before the products that follow.

@@ -35,7 +35,7 @@ pub(super) type Object = *mut c_void;
 pub(super) struct Algorithm([u64; 8]);
 
 #[repr(C)]
-#[derive(Default)]
+#[derive(Clone, Copy, Default)]
 pub(super) struct Heuristic {
     pub algorithm: Algorithm,
     pub workspace_bytes: usize,
@@ -83,6 +83,9 @@ api! {
     destroy_preference = "cublasLtMatmulPreferenceDestroy": Destroy,
     heuristic = "cublasLtMatmulAlgoGetHeuristic": unsafe extern "C" fn(
         Object, Object, Object, Object, Object, Object, Object, c_int, *mut Heuristic, *mut c_int
+    ) -> c_int,
+    check_algorithm = "cublasLtMatmulAlgoCheck": unsafe extern "C" fn(
+        Object, Object, Object, Object, Object, Object, *const Algorithm, *mut Heuristic
     ) -> c_int,
     matmul = "cublasLtMatmul": unsafe extern "C" fn(
         Object, Object, *const f32, u64, Object, u64, Object, *const f32, u64, Object, u64, Object,

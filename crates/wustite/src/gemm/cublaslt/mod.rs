@@ -18,6 +18,9 @@ use crate::{DType, Device, Error, Result, Scope, Tensor, View};
 /// What NVIDIA recommends for Hopper. A plan allocates only what its algorithm asks for.
 const MAX_WORKSPACE_BYTES: u64 = 32 << 20;
 
+/// Algorithms to ask for, the likeliest to be quickest first.
+const CANDIDATES: usize = 16;
+
 const COMPUTE_32F: c_int = 68;
 const TRANSPOSE: c_int = 1;
 const EPILOGUE_BIAS: u32 = 4;
@@ -170,8 +173,8 @@ impl CublasLt {
         // SAFETY: `preference` points to a local.
         let create = |preference| unsafe { (api.create_preference)(preference) };
         let preference = Owned::new(api, "cublasLtMatmulPreferenceCreate", api.destroy_preference, create)?;
-        let (mut best, mut count) = (Heuristic::default(), 0);
-        // SAFETY: each object is alive and of the kind that its place asks for, and there is room for one result.
+        let (mut found, mut count) = ([Heuristic::default(); CANDIDATES], 0);
+        // SAFETY: each object is alive and of the kind that its place asks for, and there is room for the results.
         let status = unsafe {
             preference.set(api.set_preference, PREFERENCE_WORKSPACE_BYTES, MAX_WORKSPACE_BYTES)?;
             preference.set(api.set_preference, PREFERENCE_REDUCTION_MASK, REDUCE_IN_COMPUTE_TYPE)?;
@@ -186,16 +189,28 @@ impl CublasLt {
                 y.raw,
                 y.raw,
                 preference.raw,
-                1,
-                &mut best,
+                CANDIDATES as c_int,
+                found.as_mut_ptr(),
                 &mut count,
             )
         };
-        match api.check("cublasLtMatmulAlgoGetHeuristic", status) {
-            Ok(()) if count > 0 => Ok(best),
-            Ok(()) => Err(Error::Unsupported(format!("cuBLASLt has no algorithm for {spec}"))),
-            Err(error) => Err(Error::Unsupported(format!("cuBLASLt has no algorithm for {spec}: {error}"))),
-        }
+        let unsupported = |cause: &dyn fmt::Display| Error::Unsupported(format!("cuBLASLt cannot do {spec}: {cause}"));
+        api.check("cublasLtMatmulAlgoGetHeuristic", status).map_err(|error| unsupported(&error))?;
+
+        // Some algorithms for few rows refuse fewer still.
+        let fewer = (1..spec.max_rows.min(9)).map(|rows| Problem::new(api, spec, rows, strides, output as u64));
+        let fewer = fewer.collect::<Result<Vec<_>>>()?;
+        let serves = |candidate: &Heuristic, Problem { operation, w, x, y }: &Problem| {
+            let (algorithm, mut needs) = (&candidate.algorithm, Heuristic::default());
+            // SAFETY: as above.
+            let status = unsafe {
+                (api.check_algorithm)(handle.raw, operation.raw, w.raw, x.raw, y.raw, y.raw, algorithm, &mut needs)
+            };
+            status == 0 && needs.workspace_bytes <= candidate.workspace_bytes
+        };
+        let mut candidates = found.into_iter().take(count as usize);
+        let best = candidates.find(|candidate| fewer.iter().all(|problem| serves(candidate, problem)));
+        best.ok_or_else(|| unsupported(&"no algorithm serves every number of rows"))
     }
 
     pub fn workspace(&self) -> Option<&Tensor> {

@@ -1,13 +1,57 @@
-//! Fills the ring with `cp.async`, or with plain loads when rows are not `ALIGNED` to 16 bytes.
+//! The portable kernels' body: every thread fills the ring, by `cp.async` if rows are `ALIGNED` to 16 bytes.
 
-use wustite_simt::{Global, block, copy};
+use wustite_simt::{Global, block, copy, grid};
 
-use super::tiling::{Area, swizzle};
-use super::{Loader, Params, Patch, THREADS};
+use super::epilogue::Epilogue;
+use super::tiling::{Area, Tiling, swizzle};
+use super::{Params, Patch, Product, THREADS};
 
-pub struct CopyLoader<'a, const NORM: bool, const ALIGNED: bool> {
-    pub params: &'a Params,
-    pub patch: Patch,
+#[inline(always)]
+pub fn gemm<P: Product, const ALIGNED: bool>(params: &Params) {
+    let (tiling @ &Tiling { steps, stages, .. }, patch) = (&params.tiling, Patch::of_block(params));
+    let (loader, epilogue) = (Loader::<ALIGNED> { params, patch, norm: P::NORM }, Epilogue::<P>::new(params, patch));
+    params.wait_for_weights();
+    (0..stages).for_each(|step| loader.load_weights(step, step));
+    epilogue.stage_bias();
+    let mut product = P::new(tiling, patch.tokens);
+    grid::wait_for_previous();
+    for step in 0..stages {
+        loader.load_tokens(step, step);
+        copy::commit();
+    }
+    grid::launch_dependents();
+
+    let mut slot = 0;
+    for step in 0..steps {
+        wait_for_oldest(stages);
+        product.add_stage(tiling, slot);
+        if step + stages < steps {
+            block::sync();
+            loader.load_weights(step + stages, slot);
+            loader.load_tokens(step + stages, slot);
+        }
+        copy::commit();
+        slot = if slot + 1 == stages { 0 } else { slot + 1 };
+    }
+    epilogue.finish(&product, None);
+}
+
+/// The count of pending groups is part of the instruction, so a ring of over four stages is waited for early.
+#[inline(always)]
+fn wait_for_oldest(stages: u32) {
+    match stages {
+        ..=1 => copy::wait::<0>(),
+        2 => copy::wait::<1>(),
+        3 => copy::wait::<2>(),
+        4.. => copy::wait::<3>(),
+    }
+    block::sync();
+}
+
+struct Loader<'a, const ALIGNED: bool> {
+    params: &'a Params,
+    patch: Patch,
+    norm: bool,
 }
 
 /// `count` rows of an area from row `first` on. Those past the `live` ones are zeroed.
@@ -19,7 +63,7 @@ struct Rows {
     live: u32,
 }
 
-impl<const NORM: bool, const ALIGNED: bool> CopyLoader<'_, NORM, ALIGNED> {
+impl<const ALIGNED: bool> Loader<'_, ALIGNED> {
     #[inline(always)]
     fn load(&self, step: u32, slot: u32, area: Area, rows: Rows) {
         let Params { tiling, inputs, .. } = self.params;
@@ -45,22 +89,17 @@ impl<const NORM: bool, const ALIGNED: bool> CopyLoader<'_, NORM, ALIGNED> {
             (row, from) = (row + sweep, from.offset(sweep as u64 * rows.stride));
         }
     }
-}
-
-impl<const NORM: bool, const ALIGNED: bool> Loader for CopyLoader<'_, NORM, ALIGNED> {
-    #[inline(always)]
-    fn prepare(&self) {}
 
     #[inline(always)]
     fn load_weights(&self, step: u32, slot: u32) {
         let &Params { ref tiling, w, w_stride: stride, outputs, norm_weight, .. } = self.params;
-        let (count, live) = (tiling.outputs.get(), self.patch.outputs);
+        let (count, live) = (tiling.outputs, self.patch.outputs);
         let row = |row: u32| w.offset((self.patch.first_output + row) as u64 * stride);
         self.load(step, slot, tiling.weight_area(), Rows { from: row(0), stride, first: 0, count, live });
         if tiling.weight_rows > count {
             self.load(step, slot, tiling.weight_area(), Rows { from: row(outputs), stride, first: count, count, live });
         }
-        if NORM {
+        if self.norm {
             self.load(
                 step,
                 slot,
@@ -73,22 +112,7 @@ impl<const NORM: bool, const ALIGNED: bool> Loader for CopyLoader<'_, NORM, ALIG
     #[inline(always)]
     fn load_tokens(&self, step: u32, slot: u32) {
         let &Params { ref tiling, x, x_stride: stride, .. } = self.params;
-        if step < tiling.steps {
-            let (from, count) = (x.offset(self.patch.first_token as u64 * stride), self.patch.tokens);
-            self.load(step, slot, tiling.token_area(), Rows { from, stride, first: 0, count, live: count });
-        }
-        copy::commit();
-    }
-
-    /// The count of pending groups is part of the instruction, so a ring of over four stages is waited for early.
-    #[inline(always)]
-    fn wait(&self, _slot: u32, _round: u32) {
-        match self.params.tiling.stages {
-            ..=1 => copy::wait::<0>(),
-            2 => copy::wait::<1>(),
-            3 => copy::wait::<2>(),
-            4.. => copy::wait::<3>(),
-        }
-        block::sync();
+        let (from, count) = (x.offset(self.patch.first_token as u64 * stride), self.patch.tokens);
+        self.load(step, slot, tiling.token_area(), Rows { from, stride, first: 0, count, live: count });
     }
 }
