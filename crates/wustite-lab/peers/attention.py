@@ -109,8 +109,8 @@ class Problem:
 
     def prefill(self, backend: str) -> Backend:
         if self.kind == "ragged":
-            wrapper = flashinfer.BatchPrefillWithRaggedKVCacheWrapper(workspace(), self.layout, backend=backend)
-            return self.planned(wrapper, self.q_indptr, self.kv_indptr, *self.heads, DIM, causal=True)
+            ragged = flashinfer.BatchPrefillWithRaggedKVCacheWrapper(workspace(), self.layout, backend=backend)
+            return self.planned(ragged, self.q_indptr, self.kv_indptr, *self.heads, DIM, causal=True)
         wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace(), self.layout, backend=backend)
         return self.planned(wrapper, self.q_indptr, *self.table, *self.heads, DIM, PAGE, causal=True)
 

@@ -30,7 +30,8 @@ class Step:
         self.head = normal(model["vocab"], hidden)
         self.norm, self.head_norm = torch.ones_like(self.head[0]), torch.ones_like(self.head[0, :DIM])
         self.batch, self.pages, self.split = batch, batch * context // PAGE, [q_heads, kv_heads, kv_heads]
-        self.caches = [tuple(normal(self.pages, PAGE, kv_heads, DIM) for _ in range(2)) for _ in self.layers]
+        pool = (self.pages, PAGE, kv_heads, DIM)
+        self.caches = [(normal(*pool), normal(*pool)) for _ in self.layers]
         self.page_ids = torch.randperm(self.pages, device="cuda").int()
         self.table = (integers(range(0, self.pages + 1, context // PAGE)), self.page_ids, integers([PAGE] * batch))
         self.tokens, self.positions = integers(range(batch)), integers([context - 1] * batch)

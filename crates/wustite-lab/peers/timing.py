@@ -110,7 +110,7 @@ class Rotation:
             torch.cuda.synchronize()
         totals: defaultdict[str, float] = defaultdict(float)
         for event in profile.events():
-            if event.device_type == torch.autograd.DeviceType.CUDA:
+            if event.device_type.name == "CUDA":
                 totals[event.name[:80]] += event.time_range.elapsed_us() / self.calls
         return {name: round(us, 2) for name, us in totals.items()}
 

@@ -3,13 +3,12 @@
 use core::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LOG2_E};
 
 use wustite_simt::math::{exp2, fma, recip};
-use wustite_simt::{Bf16, Divisor, F16, block, grid, kernel};
+use wustite_simt::{Bf16, Divisor, F16, Half, block, grid, kernel};
 
 use super::Rows;
 use crate::common::chunk::{Chunk, Eight, One};
 
-/// Each thread takes one chunk.
-pub const THREADS: u32 = 256;
+pub const THREADS: u32 = 128;
 
 #[repr(u32)]
 #[derive(Clone, Copy, Debug)]
@@ -71,28 +70,54 @@ fn normal_cdf_by_tanh(x: f32) -> f32 {
 }
 
 #[inline(always)]
-fn gated<C: Chunk>(gate: C, up: C, fraction: impl Fn(f32) -> f32) -> C {
-    C::from_fn(|i| gate.get(i) * fraction(gate.get(i)) * up.get(i))
-}
-
-#[inline(always)]
-fn activate<C: Chunk>(params: &Params) {
-    let chunk = grid::block() * THREADS + block::thread();
-    let (row, index) = params.row_chunks.div_rem(chunk);
-    grid::wait_for_previous();
-    grid::launch_dependents();
-    if chunk < params.chunks {
-        let (gate, up) = (C::load(params.gate.row(row, 0), index), C::load(params.up.row(row, 0), index));
-        let result = match params.function {
-            Function::Silu => gated(gate, up, sigmoid),
-            Function::Gelu => gated(gate, up, normal_cdf),
-            Function::GeluTanh => gated(gate, up, normal_cdf_by_tanh),
-        };
-        result.store(params.output.row(row, 0), index);
+fn gated<C: Chunk>(function: Function, gate: impl Fn(usize) -> f32, up: impl Fn(usize) -> f32) -> C {
+    match function {
+        Function::Silu => C::from_fn(|i| gate(i) * sigmoid(gate(i)) * up(i)),
+        Function::Gelu => C::from_fn(|i| gate(i) * normal_cdf(gate(i)) * up(i)),
+        Function::GeluTanh => C::from_fn(|i| gate(i) * normal_cdf_by_tanh(gate(i)) * up(i)),
     }
 }
 
-kernel!(gated_bf16(Params), threads = THREADS, min_blocks = 6, activate::<Eight<Bf16>>);
-kernel!(gated_f16(Params), threads = THREADS, min_blocks = 6, activate::<Eight<F16>>);
-kernel!(gated_scalar_bf16(Params), threads = THREADS, min_blocks = 6, activate::<One<Bf16>>);
-kernel!(gated_scalar_f16(Params), threads = THREADS, min_blocks = 6, activate::<One<F16>>);
+/// Each thread takes `CHUNKS` chunks of eight.
+#[inline(always)]
+fn activate<H: Half, const CHUNKS: usize>(params: &Params) {
+    let chunk = |i: usize| (grid::block() * CHUNKS as u32 + i as u32) * THREADS + block::thread();
+    grid::wait_for_previous();
+    grid::launch_dependents();
+    let mut inputs = [[[0; 4]; 2]; CHUNKS];
+    for i in 0..CHUNKS {
+        let (row, index) = params.row_chunks.div_rem(chunk(i));
+        // Nothing is read twice, and going past L1 is 3% faster on large inputs.
+        let load = |rows: &Rows| rows.row(row, 0).cast::<[u32; 4]>().offset(index).load_from_l2();
+        if chunk(i) < params.chunks {
+            inputs[i] = [load(&params.gate), load(&params.up)];
+        }
+    }
+    for i in 0..CHUNKS {
+        let (row, index) = params.row_chunks.div_rem(chunk(i));
+        let element = |which: usize| move |j: usize| H::unpack(inputs[i][which % 2][j / 2 % 4])[j % 2];
+        if chunk(i) < params.chunks {
+            gated::<Eight<H>>(params.function, element(0), element(1)).store(params.output.row(row, 0), index);
+        }
+    }
+}
+
+#[inline(always)]
+fn activate_one<H: Half>(params: &Params) {
+    let element = grid::block() * THREADS + block::thread();
+    let (row, index) = params.row_chunks.div_rem(element);
+    grid::wait_for_previous();
+    grid::launch_dependents();
+    if element < params.chunks {
+        let load = |rows: &Rows| One::<H>::load(rows.row(row, 0), index).get(0);
+        let (gate, up) = (load(&params.gate), load(&params.up));
+        gated::<One<H>>(params.function, |_| gate, |_| up).store(params.output.row(row, 0), index);
+    }
+}
+
+kernel!(gated_bf16(Params), threads = THREADS, min_blocks = 12, activate::<Bf16, 1>);
+kernel!(gated_f16(Params), threads = THREADS, min_blocks = 12, activate::<F16, 1>);
+kernel!(gated_twice_bf16(Params), threads = THREADS, min_blocks = 10, activate::<Bf16, 2>);
+kernel!(gated_twice_f16(Params), threads = THREADS, min_blocks = 10, activate::<F16, 2>);
+kernel!(gated_scalar_bf16(Params), threads = THREADS, min_blocks = 12, activate_one::<Bf16>);
+kernel!(gated_scalar_f16(Params), threads = THREADS, min_blocks = 12, activate_one::<F16>);

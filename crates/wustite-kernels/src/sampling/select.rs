@@ -72,10 +72,15 @@ impl<Load: Fn(u32) -> [f32; 8]> Row<Load> {
     #[inline(always)]
     fn visit(&self, low: u32, mut body: impl FnMut(u32, [f32; 8])) {
         let mut owners = warp::ballot(self.group_key >= low);
+        let first_of = |owners: u32| (self.load)(self.group % 32 + 32 * owners.trailing_zeros());
+        let mut next = if owners != 0 { first_of(owners) } else { [0.0; 8] };
         while owners != 0 {
-            let owner = owners.trailing_zeros();
+            let (owner, logits) = (owners.trailing_zeros(), next);
             owners &= owners - 1;
-            body(owner, (self.load)(self.group % 32 + 32 * owner));
+            if owners != 0 {
+                next = first_of(owners);
+            }
+            body(owner, logits);
         }
     }
 
@@ -86,7 +91,8 @@ impl<Load: Fn(u32) -> [f32; 8]> Row<Load> {
         if k <= groups {
             // The k-th largest of the groups' maxima is no more than the k-th largest logit, and usually close.
             let least = !block_max(if self.group_key >= low { !self.group_key } else { 0 });
-            let (bound, _) = threshold::<false>(least, high, |_| k, |histogram| histogram.count(self.group_key));
+            let (bound, _) =
+                threshold::<false>(least, high, |_| k, |histogram| histogram.add(logit_of(self.group_key), || None));
             // With too few finite groups the search ends at the least of them, which proves nothing.
             low = if bound > least { bound } else { low };
         }
@@ -101,7 +107,7 @@ impl<Load: Fn(u32) -> [f32; 8]> Row<Load> {
                     #[inline(always)]
                     |_, logits| {
                         for i in 0..8 {
-                            histogram.count(key_of(logits[i]));
+                            histogram.add(logits[i], || None);
                         }
                     },
                 );
@@ -127,7 +133,7 @@ impl<Load: Fn(u32) -> [f32; 8]> Row<Load> {
                     #[inline(always)]
                     |_, logits| {
                         for i in 0..8 {
-                            histogram.weigh(key_of(logits[i]), || fma(self.odds(logits[i]), scale, 0.5) as u32);
+                            histogram.add(logits[i], || Some(fma(self.odds(logits[i]), scale, 0.5) as u32));
                         }
                     },
                 );
@@ -170,7 +176,7 @@ impl<Load: Fn(u32) -> [f32; 8]> Row<Load> {
                 |owner, logits| {
                     let mut sum = 0.0;
                     for i in 0..8 {
-                        sum += if key_of(logits[i]) >= low { self.odds(logits[i]) } else { 0.0 };
+                        sum += if logits[i] >= logit_of(low) { self.odds(logits[i]) } else { 0.0 };
                     }
                     let sum = warp::reduce::<32>(sum, |a, b| a + b);
                     group_mass = if warp::lane() == owner { sum } else { group_mass };

@@ -3,7 +3,7 @@
 
 use wustite_simt::{Shared, block, warp};
 
-use super::MAX_GROUPS;
+use super::{MAX_GROUPS, key_of, logit_of};
 
 pub const THREADS: u32 = MAX_GROUPS;
 
@@ -80,21 +80,16 @@ pub struct Histogram {
 }
 
 impl Histogram {
-    /// Counts `key` if it is in range.
+    /// Counts `logit` if it is in range, and adds its weight to the same bin if there is one.
     #[inline(always)]
-    pub fn count(self, key: u32) {
-        if self.low <= key && key <= self.high {
-            Shared::<u32>::at(COUNTS).offset((self.high - key).wrapping_shr(self.shift)).fetch_add(1);
-        }
-    }
-
-    /// Counts `key` and adds its weight, if it is in range.
-    #[inline(always)]
-    pub fn weigh(self, key: u32, weight: impl Fn() -> u32) {
-        if self.low <= key && key <= self.high {
-            let bin = (self.high - key).wrapping_shr(self.shift);
+    pub fn add(self, logit: f32, weight: impl Fn() -> Option<u32>) {
+        // Most logits are too small, and need no key. Only this bound may be a float: -0 as `high` would admit +0.
+        if logit >= logit_of(self.low) && key_of(logit) <= self.high {
+            let bin = (self.high - key_of(logit)).wrapping_shr(self.shift);
             Shared::<u32>::at(COUNTS).offset(bin).fetch_add(1);
-            Shared::<u32>::at(WEIGHTS).offset(bin).fetch_add(weight());
+            if let Some(weight) = weight() {
+                Shared::<u32>::at(WEIGHTS).offset(bin).fetch_add(weight);
+            }
         }
     }
 }

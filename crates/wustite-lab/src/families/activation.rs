@@ -31,7 +31,7 @@ pub fn gates() -> Vec<Gate> {
 fn fused_buffer(lab: &mut Lab) -> Result<()> {
     for &dtype in lab.dtypes() {
         for (activation, width) in
-            ACTIVATIONS.into_iter().flat_map(|f| [(f, 13), (f, lab.sized(1032, 8960))]).collect::<Vec<_>>()
+            ACTIVATIONS.into_iter().flat_map(|f| [(f, 13), (f, 1032), (f, 8968)]).collect::<Vec<_>>()
         {
             lab.case(format!("{dtype}, {activation:?}, width {width}"), |lab| {
                 let rows = lab.sized(3, 97);

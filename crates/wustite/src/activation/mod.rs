@@ -8,6 +8,7 @@ use wustite_kernels::pointwise::activation as kernel;
 use wustite_simt::Divisor;
 
 use crate::rows::{Kernels, expect_float, launch_count};
+use crate::runtime::Function;
 use crate::tensor::check::ANY;
 use crate::{DType, Device, Result, Scope, View};
 
@@ -40,11 +41,13 @@ impl GatedActivationSpec {
     /// Checks the description and loads the kernels.
     pub fn plan(&self, device: &Device) -> Result<GatedActivation> {
         expect_float("a gated activation", self.dtype, device, false)?;
-        let kernels = match self.dtype {
-            DType::BF16 => [&kernel::gated_bf16, &kernel::gated_scalar_bf16],
-            _ => [&kernel::gated_f16, &kernel::gated_scalar_f16],
+        let [vector, twice, scalar] = match self.dtype {
+            DType::BF16 => [&kernel::gated_bf16, &kernel::gated_twice_bf16, &kernel::gated_scalar_bf16],
+            _ => [&kernel::gated_f16, &kernel::gated_twice_f16, &kernel::gated_scalar_f16],
         };
-        Ok(GatedActivation { spec: *self, device: device.clone(), kernels: Kernels::load(device, kernels, 0)? })
+        let kernels = Kernels::load(device, [vector, scalar], 0)?;
+        let twice = kernels.is_some().then(|| device.function(twice, 0)).transpose()?;
+        Ok(GatedActivation { spec: *self, device: device.clone(), kernels, twice })
     }
 }
 
@@ -54,6 +57,8 @@ pub struct GatedActivation {
     spec: GatedActivationSpec,
     device: Device,
     kernels: Option<Kernels<kernel::Params>>,
+    /// Gives each thread two chunks, which is faster once there are enough blocks to fill the GPU.
+    twice: Option<Function<kernel::Params>>,
 }
 
 impl GatedActivation {
@@ -92,8 +97,13 @@ impl GatedActivation {
             },
             padding: 0,
         };
+        let blocks = chunks.div_ceil(kernel::THREADS);
+        let (function, blocks) = match &self.twice {
+            Some(twice) if chunk > 1 && blocks > 4 * self.device.info().multiprocessors => (twice, blocks.div_ceil(2)),
+            _ => (function, blocks),
+        };
         // SAFETY: the kernel touches the elements of the three admitted views, which are aligned as it needs.
-        unsafe { scope.launch(function, [chunks.div_ceil(kernel::THREADS), 1], &params) }
+        unsafe { scope.launch(function, [blocks, 1], &params) }
     }
 }
 

@@ -68,6 +68,24 @@ pub fn rejection(lab: &mut Lab) -> Result<()> {
     Ok(())
 }
 
+/// Two graphs over different memory take turns on one executable.
+pub fn alternating_members(lab: &mut Lab) -> Result<()> {
+    let registry = GraphRegistry::new(&lab.device, Folding::Coarse);
+    let mut member = || -> Result<_> {
+        let mut lookup = Lookup::new(&lab.device)?;
+        Ok((registry.capture(&mut lab.stream, 2, |s| lookup.run(s))?, lookup))
+    };
+    let mut members = [member()?, member()?];
+    for turn in 0..4 {
+        let (graph, lookup) = &mut members[turn % 2];
+        lookup.ids.write(0, &[turn as i32; 2])?;
+        lab.stream.scope(|s| s.replay(graph))?;
+        lookup.expect([10.0 + turn as f32; 2])?;
+    }
+    ensure!(registry.stats().executables == 1, "{:?}", registry.stats());
+    Ok(())
+}
+
 /// The graph that a shared executable holds is destroyed, and the driver gives the next its handle and its memory.
 pub fn destroyed_member(lab: &mut Lab) -> Result<()> {
     let registry = GraphRegistry::new(&lab.device, Folding::Coarse);

@@ -27,6 +27,7 @@ pub fn gates() -> Vec<Gate> {
         graph("dropped-buffers", graphs::dropped_buffers),
         graph("broken-capture", graphs::broken_capture),
         graph("rejection", graphs::rejection),
+        graph("alternating-members", graphs::alternating_members),
         graph("destroyed-member", graphs::destroyed_member).large_only(),
         graph("identical", operators::identical_captures),
         graph("foreign-capture", graphs::foreign_capture).gpu_only(),
