@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
-use std::ptr::null_mut;
+use std::ptr::{NonNull, null_mut};
 
 use cudarc::driver::sys::{self, CUgraph, CUgraphNode, CUmemorytype, CUresult};
 
@@ -147,19 +147,38 @@ impl Reader {
 
         // SAFETY: the node keeps the function loaded.
         let sizes = self.parameters.entry(function).or_insert_with(|| unsafe { parameter_sizes(function, param_info) });
-        if launch.kernelParams.is_null() || sizes.is_empty() {
+        // SAFETY: the lists are the node's own.
+        match unsafe { arguments(&launch, sizes) } {
+            Some(bytes) => node.arguments = [&[0], &bytes[..]].concat(),
             // Arguments that cannot be read equal no others. The graph can still fold by update.
-            put(&mut node.arguments, &[unique_id()]);
-        } else {
-            node.arguments.push(0);
-            for (index, &size) in sizes.iter().enumerate() {
-                // SAFETY: the node holds a pointer to its own copy of each parameter.
-                let value =
-                    unsafe { std::slice::from_raw_parts(launch.kernelParams.add(index).read().cast::<u8>(), size) };
-                node.arguments.extend(value);
-            }
+            None => node.arguments = [&[1], &unique_id().to_ne_bytes()[..]].concat(),
         }
         Ok(attribute(DEVICE_UPDATABLE).is_none_or(|value| value[..4] == [0; 4]))
+    }
+}
+
+/// A node has its arguments either one by one, or packed in one buffer.
+unsafe fn arguments(launch: &sys::CUDA_KERNEL_NODE_PARAMS, sizes: &[usize]) -> Option<Vec<u8>> {
+    const END: usize = 0;
+    const BUFFER: usize = 1;
+    const BUFFER_SIZE: usize = 2;
+    // SAFETY: `kernelParams` has a pointer to each parameter. `extra` has pairs of a key and a value, up to `END`.
+    unsafe {
+        let bytes = |start: *mut c_void, size| std::slice::from_raw_parts(start.cast::<u8>(), size);
+        if !launch.kernelParams.is_null() {
+            let each = sizes.iter().enumerate().flat_map(|(index, &size)| bytes(*launch.kernelParams.add(index), size));
+            return (!sizes.is_empty()).then(|| each.copied().collect());
+        }
+        let (mut pair, mut buffer, mut size) = (NonNull::new(launch.extra)?, None, None);
+        loop {
+            match pair.read().addr() {
+                END => return Some(bytes(buffer?, size?).to_vec()),
+                BUFFER => buffer = Some(pair.add(1).read()).filter(|start| !start.is_null()),
+                BUFFER_SIZE => size = pair.add(1).read().cast::<usize>().as_ref().copied(),
+                _ => return None,
+            }
+            pair = pair.add(2);
+        }
     }
 }
 

@@ -1,0 +1,169 @@
+//! Attention.
+
+use wustite::{Attention, AttentionOptions, AttentionSpec, Batch};
+
+use crate::status::{create, destroy, guard, handle, invalid, sized, wustite_status};
+use crate::stream::{device, wustite_stream};
+use crate::tensor::{cache, dtype, view, wustite_dtype, wustite_tensor};
+
+/// Every query sees every key. Otherwise query i of q sees keys 0 to kv - q + i.
+pub const WUSTITE_NOT_CAUSAL: u32 = 1;
+/// The log-sum-exp is in base 2, not the natural base.
+pub const WUSTITE_LSE_BASE_2: u32 = 2;
+/// A request with one query gives the same bits in any batch.
+pub const WUSTITE_BATCH_INVARIANT: u32 = 4;
+
+/// Describes attention for decode, prefill or any mix.
+#[repr(C)]
+pub struct wustite_attention_spec {
+    pub size: usize,
+    /// BF16 or F16; on the CPU, F32 too.
+    pub dtype: wustite_dtype,
+    /// Any of `WUSTITE_NOT_CAUSAL`, `WUSTITE_LSE_BASE_2` and `WUSTITE_BATCH_INVARIANT`.
+    pub flags: u32,
+    pub query_heads: usize,
+    pub kv_heads: usize,
+    /// On a GPU: 64, 128 or 256.
+    pub head_dim: usize,
+    /// 0 if each request's keys lie one after another, with no pages.
+    pub page_size: usize,
+    /// The most requests in a step, up to 4,096.
+    pub max_requests: usize,
+    /// The most query tokens in a step. For decode, make it `max_requests`.
+    pub max_tokens: usize,
+    /// The most elements in a step's `page_ids`.
+    pub max_page_ids: usize,
+    /// The keys that a query sees, its own among them; 0 for all.
+    pub window: usize,
+    /// 0 for 1 / sqrt(head_dim).
+    pub scale: f32,
+    /// 0 for none.
+    pub soft_cap: f32,
+}
+
+/// A step's metadata, all I32. Which tensors are given says what kind it is:
+/// a block table (`page_ids`, `lengths`), CSR (`kv_indptr`, `page_ids`, `lengths`) or ragged (`kv_indptr`).
+#[repr(C)]
+pub struct wustite_batch {
+    pub size: usize,
+    /// [requests + 1]: offsets into the queries.
+    pub query_indptr: *const wustite_tensor,
+    /// [requests + 1]: offsets into `page_ids`, or into the keys if ragged.
+    pub kv_indptr: *const wustite_tensor,
+    /// [requests, any] for a block table, and [any] for CSR.
+    pub page_ids: *const wustite_tensor,
+    /// [requests]: the keys of each for a block table, and those in its last page for CSR.
+    pub lengths: *const wustite_tensor,
+    /// The pages in the pool, or its tokens if ragged.
+    pub pool: usize,
+}
+
+/// One layer's tensors, with any strides but the last.
+#[repr(C)]
+pub struct wustite_attention_args {
+    pub size: usize,
+    /// [tokens, query_heads, head_dim].
+    pub queries: *const wustite_tensor,
+    /// [pages, page_size, kv_heads, head_dim], or [tokens, kv_heads, head_dim].
+    pub keys: *const wustite_tensor,
+    /// Like `keys`, with the same strides.
+    pub values: *const wustite_tensor,
+    /// Like `queries`. It is written.
+    pub out: *const wustite_tensor,
+    /// Null, or F32 [tokens, query_heads]. It is written.
+    pub lse: *const wustite_tensor,
+    /// Null, or F32 [query_heads].
+    pub sinks: *const wustite_tensor,
+}
+
+/// Planned attention, with its workspace.
+pub struct wustite_attention(Attention);
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn wustite_attention_create(
+    device: i32,
+    spec: *const wustite_attention_spec,
+    out: *mut *mut wustite_attention,
+) -> wustite_status {
+    let plan = || {
+        // SAFETY: the header's contract. The struct is plain numbers.
+        let given = unsafe { sized("spec", spec)? };
+        if given.flags & !(WUSTITE_NOT_CAUSAL | WUSTITE_LSE_BASE_2 | WUSTITE_BATCH_INVARIANT) != 0 {
+            return Err(wustite::Error::Unsupported(format!("the flags {:#x}", given.flags)).into());
+        }
+        let spec = AttentionSpec::new(dtype("spec", given.dtype)?, given.query_heads, given.kv_heads, given.head_dim)
+            .capacity(given.max_requests, given.max_tokens, given.max_page_ids)
+            .causal(given.flags & WUSTITE_NOT_CAUSAL == 0)
+            .lse_base_2(given.flags & WUSTITE_LSE_BASE_2 != 0)
+            .batch_invariant(given.flags & WUSTITE_BATCH_INVARIANT != 0);
+        let spec = if given.page_size == 0 { spec.ragged() } else { spec.page_size(given.page_size) };
+        let spec = if given.window == 0 { spec } else { spec.window(given.window) };
+        let spec = if given.scale == 0.0 { spec } else { spec.scale(given.scale) };
+        let spec = if given.soft_cap == 0.0 { spec } else { spec.soft_cap(given.soft_cap) };
+        Ok(wustite_attention(spec.plan(self::device(device)?)?))
+    };
+    // SAFETY: the header's contract.
+    unsafe { create(out, plan) }
+}
+
+/// Once for each step: checks the metadata, keeps a copy, and divides the work. A bad value on the host is
+/// `WUSTITE_REJECTED` at once, and one on the GPU comes from `wustite_stream_check`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn wustite_attention_update(
+    attention: *mut wustite_attention,
+    stream: *mut wustite_stream,
+    batch: *const wustite_batch,
+) -> wustite_status {
+    // SAFETY: the header's contract.
+    guard(|| unsafe {
+        let (attention, stream, given) =
+            (handle("attention", attention)?, handle("stream", stream)?, sized("batch", batch)?);
+        let optional = |name, tensor: *const wustite_tensor| {
+            (!tensor.is_null()).then(|| view(name, tensor, stream.device)).transpose()
+        };
+        let queries = view("query_indptr", given.query_indptr, stream.device)?;
+        let keys = (
+            optional("kv_indptr", given.kv_indptr)?,
+            optional("page_ids", given.page_ids)?,
+            optional("lengths", given.lengths)?,
+        );
+        let batch = match keys {
+            (None, Some(table), Some(lengths)) => Batch::block_table(queries, table, lengths, given.pool),
+            (Some(indptr), Some(ids), Some(lengths)) => Batch::csr(queries, indptr, ids, lengths, given.pool),
+            (Some(indptr), None, None) => Batch::ragged(queries, indptr, given.pool),
+            _ => return Err(invalid("batch", "needs `page_ids` with `lengths`, or `kv_indptr`, or all three")),
+        };
+        stream.issue(|s| attention.0.update(s, batch))
+    })
+}
+
+/// Once for each layer.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn wustite_attention_run(
+    attention: *mut wustite_attention,
+    stream: *mut wustite_stream,
+    args: *const wustite_attention_args,
+) -> wustite_status {
+    // SAFETY: the header's contract.
+    guard(|| unsafe {
+        let (attention, stream, args) =
+            (handle("attention", attention)?, handle("stream", stream)?, sized("args", args)?);
+        let (on, mut options) = (stream.device, AttentionOptions::new());
+        if !args.lse.is_null() {
+            options = options.lse(view("lse", args.lse, on)?);
+        }
+        if !args.sinks.is_null() {
+            options = options.sinks(view("sinks", args.sinks, on)?);
+        }
+        let (queries, out) = (view("queries", args.queries, on)?, view("out", args.out, on)?);
+        let cache = cache(args.keys, args.values, on)?;
+        stream.issue(|s| attention.0.run_with(s, queries, &cache, out, options))
+    })
+}
+
+/// Null is allowed. It waits for the GPU if work may still be using the plan.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn wustite_attention_destroy(attention: *mut wustite_attention) {
+    // SAFETY: the header's contract.
+    unsafe { destroy(attention) }
+}

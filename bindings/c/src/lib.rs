@@ -1,0 +1,18 @@
+//! The C ABI. `cbindgen.toml` holds the contract that every `unsafe` function here relies on, and the comments on
+//! public items become those of `include/wustite.h`.
+#![allow(non_camel_case_types, clippy::missing_safety_doc)]
+
+mod append;
+mod attention;
+mod status;
+mod stream;
+mod tensor;
+
+/// Rises when functions or fields are added. Nothing is ever removed or changed.
+pub const WUSTITE_ABI_VERSION: u32 = 1;
+
+/// The `WUSTITE_ABI_VERSION` of the library that is loaded.
+#[unsafe(no_mangle)]
+pub extern "C" fn wustite_abi_version() -> u32 {
+    WUSTITE_ABI_VERSION
+}
