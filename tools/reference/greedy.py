@@ -69,7 +69,7 @@ def is_as_fast(program: str, name: str, fp32: Any, tokenizer: Any) -> bool:
     ]
     ours, *theirs = (statistics.median(speeds) for speeds in zip(*rounds, strict=True))
     print(f"decode tokens/s: wustite {ours:.1f}, transformers FP32 {theirs[0]:.1f}, BF16 {theirs[1]:.1f}")
-    return ours >= max(theirs)
+    return bool(ours >= max(theirs))
 
 
 def main() -> None:
