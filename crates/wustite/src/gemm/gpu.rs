@@ -10,7 +10,7 @@ use crate::norm::{RmsNorm, RmsNormSpec};
 use crate::{Device, Error, Result, Scope, Tensor, View};
 
 enum Product {
-    Native(Native),
+    Native(Box<Native>),
     CublasLt(CublasLt),
 }
 
@@ -52,7 +52,7 @@ impl Pipeline {
         let product = if is_native {
             let native = Native::plan(&fused, device)?;
             fused.epsilon.take_if(|_| !native.fuses_norm());
-            Product::Native(native)
+            Product::Native(Box::new(native))
         } else {
             fused.epsilon = None;
             Product::CublasLt(CublasLt::plan(&fused, device)?)

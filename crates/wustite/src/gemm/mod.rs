@@ -83,7 +83,7 @@ impl Gemm {
 
     /// Computes `y`, `[rows, out_features]`, from `x`, `[rows, in_features]`, for any `rows` up to the plan's.
     ///
-    /// Rows are packed, and may lie any distance apart. On a GPU, rows whose size is a multiple of 16 bytes must
+    /// Rows are packed, and may have gaps between them. On a GPU, rows whose size is a multiple of 16 bytes must
     /// start on a multiple of 16 bytes. `y` overlaps no other argument.
     pub fn run(&self, scope: &mut Scope<'_>, x: View<'_>, weights: Weights<'_>, y: View<'_>) -> Result<()> {
         scope.expect_device(&self.device)?;
@@ -120,6 +120,9 @@ impl Gemm {
 
     fn expect_rows(&self, argument: &'static str, view: &View<'_>) -> Result<()> {
         let width = view.shape()[view.shape().len() - 1];
+        if row_stride(view) < width && !view.is_empty() {
+            return Err(Error::argument(argument, format!("has strides {:?}, so its rows overlap", view.strides())));
+        }
         view.expect_aligned_rows(argument, if self.device.is_cpu() { 1 } else { row_alignment(view.dtype(), width) })
     }
 }

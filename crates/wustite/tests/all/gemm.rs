@@ -3,7 +3,7 @@
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use wustite::gemm::{GemmSpec, Provider, Weights};
-use wustite::{Activation, DType, Device, Error, KernelSet, Stream, Tensor, bf16, f16};
+use wustite::{Activation, DType, Device, Error, KernelSet, Stream, Tensor, View, bf16, f16};
 
 fn tensor(device: &Device, dtype: DType, shape: &[usize], seed: usize) -> Tensor {
     let noise =
@@ -103,7 +103,10 @@ fn bad_arguments_are_refused_by_name_and_leave_y_alone() {
     let (x, w, bias) = (matrix(2, 0), matrix(64, 0), matrix(1, 0).select(0, 0).unwrap());
     let (weights, all) = (Weights::new(w).bias(bias), target.view_mut());
     let y = all.narrow(0, 0..2).unwrap();
+    // SAFETY: both rows are the first of `source`, which outlives the view and which nothing writes.
+    let repeated = unsafe { View::from_raw(&device, x.address(), DType::BF16, &[2, 64], &[0, 1]) }.unwrap();
     for (name, x, weights, y) in [
+        ("x", repeated, weights, y),
         ("x", matrix(3, 0), weights, all),
         ("x", matrix(2, 1), weights, y),
         ("w", x, Weights::new(matrix(63, 0)).bias(bias), y),
