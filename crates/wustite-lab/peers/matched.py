@@ -20,7 +20,7 @@ import gemm
 import pointwise
 import step
 import torch
-from timing import Entry, Spec, best_us, measure
+from timing import Entry, Spec, best_us, ceilings, measure
 
 import wustite
 
@@ -83,9 +83,11 @@ def main() -> None:
     baseline, versions, rows, complete = args.baseline and load_build(args.baseline), tools(), [], True
     # Graphs cannot be captured on the default stream.
     torch.cuda.set_stream(torch.cuda.Stream())
+    rates = ceilings()
+    print(rates)
     for suite, group in groupby(entries, key=lambda entry: entry[0]):
         results = [run(entry, baseline, args.kernels) for entry in group]
-        rows += [row for row, _ in results]
+        rows += [{**row, **rates} for row, _ in results]
         speedups = [speedup for _, speedup in results if speedup]
         complete &= len(speedups) == len(results)
         if speedups:

@@ -120,6 +120,21 @@ def planning_us(update: Callable[[], object]) -> dict[str, float]:
     return {"host": host_us(update), "device": statistics.median(Rotation(lambda _: update(), 1).samples())}
 
 
+def ceilings() -> dict[str, float]:
+    """The card's rates for summing 2 GiB and for a product of two BF16 matrices of side 8,192."""
+    side = 8192
+    data, (a, b, out) = torch.randn(1 << 29, device="cuda"), (normal(side, side) for _ in range(3))
+
+    def rate(amount: int, call: Call) -> float:
+        call(0)
+        return round(amount / min(Rotation(call, 1).samples()) / 1e6, 2)
+
+    return {
+        "read_tb_s": rate(data.nbytes, lambda _: data.sum()),
+        "product_tflop_s": rate(2 * side**3, lambda _: torch.mm(a, b.T, out=out)),
+    }
+
+
 def measure(row: Row, makers: dict[str, Callable[[], Backend]], by_kernel: bool) -> Spec:
     """Checks every backend, and times those that pass, in one order and then in the other."""
     backends: dict[str, Spec] = {}

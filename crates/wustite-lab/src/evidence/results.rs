@@ -63,6 +63,9 @@ pub struct SpeedRow {
     pub name: String,
     pub bytes: u64,
     pub flops: u64,
+    /// The card's ceilings, measured in the same process.
+    pub read_tb_s: f64,
+    pub product_tflop_s: f64,
     pub backends: BTreeMap<String, Backend>,
     /// Why a backend, or the whole row, has no times.
     pub failures: BTreeMap<String, String>,
@@ -105,6 +108,12 @@ impl SpeedRow {
 
     pub fn speedup(&self) -> Option<f64> {
         self.contest().map(|(ours, _, peer)| peer.us() / ours.us())
+    }
+
+    /// The time that the bytes or the arithmetic would take at its ceiling, whichever is longer, over our time.
+    pub fn share_of_ceiling(&self) -> Option<f64> {
+        let floor_us = (self.bytes as f64 / self.read_tb_s).max(self.flops as f64 / self.product_tflop_s) / 1e6;
+        Some(floor_us / self.backends.get(OURS)?.us()).filter(|share| share.is_finite())
     }
 
     pub fn is_ranked(&self) -> bool {

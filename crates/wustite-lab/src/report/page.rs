@@ -64,6 +64,15 @@ fn speed(suites: &[Suite<'_>]) -> String {
         .map(|(name, version)| format!("{name} {version}"))
         .collect();
     let mut text = format!("## Speed on {}\n\n{}\n\nVersions: {}.\n\n", first.card(), first.method, tools.join(", "));
+    text.extend(suites[0].rows.first().map(|row| {
+        format!(
+            "The card's ceilings in this run were {} TB/s, summing 2 GiB, and {} TFLOP/s, in a large product by cuBLAS. \
+             *Of the ceiling* is the time that a row's bytes or arithmetic would take at those rates, whichever is \
+             longer, over our time.\n\n",
+            rounded(row.read_tb_s),
+            rounded(row.product_tflop_s)
+        )
+    }));
     let overview = suites.iter().map(|suite| {
         let (all, ranked) = (suite.speedups(false), suite.speedups(true));
         let extremes = [f64::min, f64::max].map(|pick| times(all.iter().copied().reduce(pick)));
@@ -89,11 +98,20 @@ fn speed(suites: &[Suite<'_>]) -> String {
                 )
             });
             let (graph, eager) = (pair(ours.us(), peer.us()), pair(ours.eager_us, peer.eager_us));
-            Some(vec![row.name.clone(), speedup, name.to_owned(), graph, eager, plans.unwrap_or_default()])
+            let share = row.share_of_ceiling().map_or(String::new(), |share| format!("{:.0}%", 100.0 * share));
+            Some(vec![row.name.clone(), speedup, name.to_owned(), graph, share, eager, plans.unwrap_or_default()])
         });
         text += &format!("### {}\n\n", suite.record.subject);
         text += &table(
-            &["Row", "Speed-up", "Fastest peer", "Graph µs, ours / peer", "Eager µs", "Planning µs, host + device"],
+            &[
+                "Row",
+                "Speed-up",
+                "Fastest peer",
+                "Graph µs, ours / peer",
+                "Of the ceiling",
+                "Eager µs",
+                "Planning µs, host + device",
+            ],
             rows,
         );
         let failures = suite.rows.iter().flat_map(|row| row.failures.iter().map(move |failure| (&row.name, failure)));

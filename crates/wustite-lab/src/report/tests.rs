@@ -12,7 +12,9 @@ fn row(suite: &str, name: &str, peer: [f64; 2]) -> SpeedRow {
     let backend = |times: [f64; 2]| Backend { orders: times.map(|us| vec![us, 1e3, us]), ..Backend::default() };
     let backends = [(OURS, [10.0; 2]), ("fast", peer), ("slow", [99.0; 2])];
     let backends = backends.map(|(name, times)| (name.to_owned(), backend(times))).into();
-    SpeedRow { suite: suite.to_owned(), name: name.to_owned(), backends, ..SpeedRow::default() }
+    let (bytes, read_tb_s, flops, product_tflop_s) = (8_000_000, 4.0, 4_000_000_000, 800.0);
+    let (suite, name) = (suite.to_owned(), name.to_owned());
+    SpeedRow { suite, name, bytes, flops, read_tb_s, product_tflop_s, backends, failures: BTreeMap::new() }
 }
 
 fn record(subject: &str) -> Record {
@@ -118,7 +120,7 @@ fn json_gives_speedups_ranks_and_staleness() -> Result<()> {
 fn the_docs_show_losses() -> Result<()> {
     let [(_, page), (_, chart)] = report_of(&[record("decode")])?.documents();
     assert!(page.contains("| decode | 1.26× | 0.80× | 2.00× | 2.00× over 1 of 2 |"), "{page}");
-    assert!(page.contains("| loss | 0.80× (unranked) | fast | 10.0 / 8.00 |"), "{page}");
+    assert!(page.contains("| loss | 0.80× (unranked) | fast | 10.0 / 8.00 | 50% |"), "{page}");
     assert!(chart.contains("fill=\"#cf222e\" fill-opacity=\"0\"><title>loss: 0.80×"), "{chart}");
     Ok(())
 }
