@@ -111,7 +111,27 @@ impl<T: Word> Global<T> {
     }
 }
 
+impl<T: Word> Global<T> {
+    /// Reads what another block may be writing. Each 32-bit word is atomic, and nothing is ordered.
+    #[inline(always)]
+    pub fn load_relaxed(self) -> T {
+        from_bits(raw::load_global_relaxed(self.0, size_of::<T>()))
+    }
+
+    /// The write that goes with [`Self::load_relaxed`].
+    #[inline(always)]
+    pub fn store_relaxed(self, value: T) {
+        raw::store_global_relaxed(self.0, size_of::<T>(), to_bits(value));
+    }
+}
+
 impl Global<u32> {
+    /// Returns the element and counts it up atomically, back to 0 after `last`. Nothing is ordered.
+    #[inline(always)]
+    pub fn take_ticket(self, last: u32) -> u32 {
+        raw::global_take_ticket(self.0, last)
+    }
+
     /// Adds atomically, with acquire and release ordering across the device, and returns the old value.
     #[inline(always)]
     pub fn fetch_add(self, value: u32) -> u32 {

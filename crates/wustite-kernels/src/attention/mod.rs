@@ -1,6 +1,7 @@
 //! Attention: a planning kernel, two work kernels, and the merge of states. `docs/attention-kernels.md` explains them.
 
 mod gather;
+mod merge;
 mod output;
 pub mod params;
 pub mod planner;

@@ -2,7 +2,7 @@
 
 use wustite_simt::{Divisor, Global, block, grid, warp};
 
-use super::work::{HEADER_FLAGS, Piece, Workspace};
+use super::work::{EARLY_PAGE_IDS, HEADER_FLAGS, Piece, Workspace};
 use crate::common::status::{Code, Status};
 
 /// An array indexed by token and head. Strides are in bytes.
@@ -69,30 +69,55 @@ pub struct Params {
     pub mask: Mask,
     pub tokens: u32,
     pub pool_pages: u32,
-    /// Rows in a slot of partial results.
-    pub slot_rows: u32,
+    /// How many slots there are for partial results.
+    pub slots: u32,
     /// From a product, or its capped form, to a base-2 logit.
     pub scale: f32,
     /// From a product to the argument of the cap's tanh. 0 without a cap.
     pub cap_scale: f32,
     /// From a base-2 log-sum-exp to the caller's.
     pub lse_scale: f32,
+    /// 64 bits, so that the struct has no padding.
+    pub zero: u64,
 }
 
 impl Params {
-    /// This worker's first piece. It has no rows if the step was rejected, or does not fit this run's arrays.
+    /// Waits for the previous kernel, and returns this worker's first piece. It has no rows if the step was rejected,
+    /// or does not fit this run's arrays.
     #[inline(always)]
     pub fn first_piece(&self) -> Piece {
-        let lane = warp::lane();
-        let word = self.workspace.header.offset(lane).load();
-        let piece = Piece::load(self.workspace.pieces.offset(grid::block()));
-        let limit = if lane == 0 { self.tokens } else { self.pool_pages };
-        let faulty = word > if lane < HEADER_FLAGS { limit } else { 0 };
-        if faulty && block::thread() < HEADER_FLAGS && !self.status.0.is_null() {
-            let code = if lane == 0 { Code::TokenCount } else { Code::PoolSize };
-            self.status.report(code, limit, word as i32);
+        // A small step is one chain of cache misses, so start those that need not wait: each line of the parameters
+        // here, and the first page ids along with the piece. `zero` keeps the compiler from dropping the reads.
+        let lines = [self.queries.token_stride, self.lse.token_stride, self.page_stride, self.status.0.address()];
+        let touched = (lines[0] | lines[1] | lines[2] | lines[3]) as u32 | self.tokens;
+        if touched & self.zero as u32 != 0 {
+            return Piece::default();
         }
-        Piece { rows: if warp::any(faulty) { 0 } else { piece.rows }, ..piece }
+        grid::wait_for_previous();
+        let (lane, page_ids) = (warp::lane(), self.workspace.page_ids);
+        let piece = Piece::load(self.workspace.pieces.offset(grid::block()));
+        let word = self.workspace.header.offset(lane).load();
+        let id = if page_ids.is_null() { 0 } else { page_ids.offset(block::thread() * 8 % EARLY_PAGE_IDS).load() };
+        grid::launch_dependents();
+        let limit = if lane == 0 { self.tokens } else { self.pool_pages };
+        if !warp::any(word > if lane < HEADER_FLAGS { limit } else { id & self.zero as u32 }) {
+            return piece;
+        }
+        if word > limit && block::thread() < HEADER_FLAGS && !self.status.0.is_null() {
+            self.status.report(if lane == 0 { Code::TokenCount } else { Code::PoolSize }, limit, word as i32);
+        }
+        Piece { rows: 0, ..piece }
+    }
+
+    /// A row of a slot: its log-sum-exp for the columns from `8 * first_chunk` on, and all its values. The
+    /// same row of the next slot follows it.
+    #[inline(always)]
+    pub fn partial<const DIM: u32>(&self, slot: u32, row: u32, first_chunk: u32) -> (Global<u32>, Global<[u32; 4]>) {
+        let (workspace, index) = (&self.workspace, row as u64 * self.slots as u64 + slot as u64);
+        (
+            workspace.partial_lse.offset(2 * index + first_chunk as u64 / 16),
+            workspace.partial_out.offset(index * (DIM / 8) as u64),
+        )
     }
 
     /// The token within its request, and the query head, of a piece's row.

@@ -24,7 +24,7 @@ pub struct Softmax {
     /// The keys that each row sees.
     visible: [(u32, u32); 2],
     /// The keys that all the warp's rows see.
-    pub unmasked: (u32, u32),
+    unmasked: (u32, u32),
 }
 
 impl Softmax {
@@ -44,16 +44,49 @@ impl Softmax {
         }
     }
 
-    /// Turns the products for the keys from `first_key` on into weights. Returns each row's factor for what has
-    /// been accumulated so far.
+    /// Caps and masks the products for the keys from `first_key` on.
     #[inline(always)]
-    pub fn absorb(&mut self, params: &Params, scores: &mut [[f32; 4]], first_key: u32) -> [f32; 2] {
+    pub fn prepare(&self, params: &Params, scores: &mut [[f32; 4]], first_key: u32) {
         if params.cap_scale != 0.0 {
             scores.as_flattened_mut().iter_mut().for_each(|score| *score = tanh(*score * params.cap_scale));
         }
-        if first_key < self.unmasked.0 || first_key + 8 * scores.len() as u32 > self.unmasked.1 {
-            self.mask(scores, first_key + warp::lane() % 4 * 2);
+        if first_key < self.unmasked.0 {
+            self.hide(scores, first_key, |key, (from, _)| key < from);
         }
+        if first_key + 8 * scores.len() as u32 > self.unmasked.1 {
+            self.hide(scores, first_key, |key, (_, to)| key >= to);
+        }
+    }
+
+    /// Packs the weights of prepared scores against the old references, without looking for the maximum. That
+    /// nearly always serves after the first block. If a weight comes out too large it returns false, having changed
+    /// nothing but `weights`.
+    #[cfg(any(not(target_arch = "nvptx64"), feature = "hopper"))]
+    #[inline(always)]
+    pub fn try_weigh<H: Half>(&mut self, params: &Params, scores: &[[f32; 4]], weights: &mut [[u32; 4]]) -> bool {
+        /// Well within F16, and far from overflowing a sum over any length.
+        const LARGEST_WEIGHT: f32 = 4096.0;
+        let mut sums = [0.0; 2];
+        for (index, tile) in scores.iter().enumerate() {
+            for row in 0..2 {
+                let weigh = |score| exp2(fma(score, params.scale, -self.reference[row]));
+                let (low, high) = (weigh(tile[2 * row]), weigh(tile[2 * row + 1]));
+                sums[row] += low + high;
+                weights[index / 2][index % 2 * 2 + row] = H::pack(low, high);
+            }
+        }
+        // A row that has had no keys yet gives NaN or infinity, which fail this too.
+        let small = sums[0] + sums[1] <= LARGEST_WEIGHT;
+        let fits = !warp::any(!small);
+        if fits {
+            self.sum = [self.sum[0] + sums[0], self.sum[1] + sums[1]];
+        }
+        fits
+    }
+
+    /// Turns prepared scores into weights. Returns each row's factor for what has been accumulated so far.
+    #[inline(always)]
+    pub fn weigh(&mut self, params: &Params, scores: &mut [[f32; 4]]) -> [f32; 2] {
         let mut factors = [0.0; 2];
         for row in 0..2 {
             let mut top = [f32::NEG_INFINITY; 2];
@@ -63,7 +96,7 @@ impl Softmax {
             let top = warp::reduce::<4>(top[0].max(top[1]), f32::max) * params.scale;
             let old = self.reference[row];
             self.reference[row] = if top > old + SLACK { top } else { old };
-            factors[row] = exp2(old - finite(self.reference[row]));
+            factors[row] = if old == f32::NEG_INFINITY { 1.0 } else { exp2(old - self.reference[row]) };
         }
         for row in 0..2 {
             let shift = -finite(self.reference[row]);
@@ -78,14 +111,15 @@ impl Softmax {
         factors
     }
 
-    /// `first_key` is this thread's own first.
+    /// `hidden` is given a key and its row's visible range, both counted from this thread's first key.
     #[inline(always)]
-    fn mask(&self, scores: &mut [[f32; 4]], first_key: u32) {
-        let bounds = self.visible.map(|(from, to)| (from as i32 - first_key as i32, to as i32 - first_key as i32));
+    fn hide(&self, scores: &mut [[f32; 4]], first_key: u32, hidden: impl Fn(i32, (i32, i32)) -> bool) {
+        let own = (first_key + warp::lane() % 4 * 2) as i32;
+        let bounds = self.visible.map(|(from, to)| (from as i32 - own, to as i32 - own));
         for (index, tile) in scores.iter_mut().enumerate() {
             for (element, score) in tile.iter_mut().enumerate() {
-                let (key, (from, to)) = ((8 * index + element % 2) as i32, bounds[element / 2]);
-                *score = if (from <= key) & (key < to) { *score } else { f32::NEG_INFINITY };
+                let key = (8 * index + element % 2) as i32;
+                *score = if hidden(key, bounds[element / 2]) { f32::NEG_INFINITY } else { *score };
             }
         }
     }
@@ -97,7 +131,7 @@ impl Softmax {
     }
 }
 
-/// Applies the factors from [`Softmax::absorb`].
+/// Applies the factors from [`Softmax::weigh`].
 #[inline(always)]
 pub fn rescale(sums: &mut [[f32; 4]], factors: [f32; 2]) {
     if warp::any((factors[0] != 1.0) | (factors[1] != 1.0)) {

@@ -10,8 +10,14 @@ use wustite_simt::{Global, Shared};
 pub const HEADER_WORDS: u32 = 32;
 pub const HEADER_FLAGS: u32 = 2;
 
-/// Each warp that holds rows of a split tile counts its own arrivals.
+/// Each warp that holds rows of a split tile has its own tickets.
 pub const COUNTERS_PER_SLOT: u32 = 8;
+
+/// Every word of a slot, between uses. No result looks like this: arithmetic gives only NaNs with a clear sign bit.
+pub const VACANT: u32 = u32::MAX;
+
+/// The page ids that a worker fetches while it waits for its first piece. The workspace has room for that many.
+pub const EARLY_PAGE_IDS: u32 = 1024;
 
 /// The parts of the workspace.
 #[repr(C)]
@@ -24,8 +30,8 @@ pub struct Workspace {
     pub page_ids: Global<u32>,
     /// Zero between launches.
     pub counters: Global<u32>,
-    /// For each row of each slot: the base-2 log-sum-exp of one piece of a split tile.
-    pub partial_lse: Global<f32>,
+    /// For each row of each slot: the bits of one piece's base-2 log-sum-exp, once for each half of the columns.
+    pub partial_lse: Global<u32>,
     /// Likewise its normalised output, in the output's type.
     pub partial_out: Global<[u32; 4]>,
 }
@@ -45,7 +51,7 @@ pub struct Piece {
     pub kv_head: u32,
     /// The worker's next piece, or 0.
     pub next: u32,
-    /// 0 for a worker with nothing to do.
+    /// A piece with none ends the chain too.
     pub rows: u32,
     pub first_row: u32,
 

@@ -4,7 +4,7 @@ use crate::harness::{Bench, Gate, Workloads};
 
 mod activation;
 mod append;
-mod attention;
+pub mod attention;
 mod embedding;
 mod gemm;
 mod norm;

@@ -62,6 +62,21 @@ pub fn load_global_l2(address: u64, bytes: usize) -> [u32; 4] {
 }
 
 #[inline(always)]
+pub fn load_global_relaxed(address: u64, bytes: usize) -> [u32; 4] {
+    load!("ld.relaxed.gpu.global", reg64, address, bytes)
+}
+
+#[inline(always)]
+pub fn store_global_relaxed(address: u64, bytes: usize, bits: [u32; 4]) {
+    store!("st.relaxed.gpu.global", reg64, address, bytes, bits)
+}
+
+#[inline(always)]
+pub fn global_take_ticket(address: u64, last: u32) -> u32 {
+    atomic!("atom.relaxed.gpu.global.inc.u32", reg64, address, last)
+}
+
+#[inline(always)]
 pub fn load_shared(address: u32, bytes: usize) -> [u32; 4] {
     load!("ld.shared", reg32, address, bytes)
 }

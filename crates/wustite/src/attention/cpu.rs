@@ -126,10 +126,10 @@ impl Cpu {
         }
         for member in 0..group {
             let sinks = arguments.sinks;
-            // SAFETY: there is a sink for every query head, if there are any.
             let sink = if sinks.is_null() {
                 f32::NEG_INFINITY
             } else {
+                // SAFETY: there is a sink for every query head, if there are any.
                 unsafe { host_slice(sinks.offset(head(member)), 1)[0] }
             };
             let lse = normalise(weights, member, group, sink);

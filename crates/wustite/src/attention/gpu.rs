@@ -7,6 +7,7 @@ use wustite_kernels::attention::params::{Heads, Params};
 use wustite_kernels::attention::planner::{self, PlanParams};
 use wustite_kernels::attention::request::Metadata;
 use wustite_kernels::attention::warpgroups::{BOX_KEYS, MappedParams};
+use wustite_kernels::attention::work::VACANT;
 use wustite_kernels::attention::{self as kernels};
 use wustite_kernels::common::status::Status;
 use wustite_simt::tma::{MapLayout, TensorMap};
@@ -16,7 +17,7 @@ use super::schedule::Schedule;
 use super::{Arguments, AttentionAlgorithm, AttentionSpec};
 use crate::rows::MAX_COUNT;
 use crate::runtime::Function;
-use crate::{DType, Device, Error, Result, Scope, Tensor};
+use crate::{DType, Device, Error, Result, Scope, Stream, Tensor};
 
 /// The driver's limit on a tensor map's strides.
 const MAX_MAP_STRIDE: u64 = 1 << 40;
@@ -48,7 +49,11 @@ impl Gpu {
             return Err(Error::InFlight { argument: "workspace" });
         }
         // A run may reach the device before any update does, as when the update was captured and not yet replayed.
-        workspace.write_bytes(0, &vec![0; schedule.layout.control_bytes()])?;
+        Stream::new(workspace.device())?.scope(|scope| {
+            let (bytes, slots) = (workspace.view_mut().reinterpret(DType::U8)?, schedule.layout.slots_start());
+            scope.fill_bytes(bytes.narrow(0, 0..slots)?, 0)?;
+            scope.fill_bytes(bytes.narrow(0, slots..needed)?, VACANT as u8)
+        })?;
         let (warps, warpgroups) = match (spec.dtype, spec.head_dim) {
             (DType::BF16, 64) => (&kernels::attend_warps_bf16_64, &kernels::attend_warpgroups_bf16_64),
             (DType::BF16, 128) => (&kernels::attend_warps_bf16_128, &kernels::attend_warpgroups_bf16_128),
@@ -89,9 +94,10 @@ impl Gpu {
             costs: schedule.costs,
             block_shift: schedule.block_keys.ilog2(),
             tile_shift: schedule.tile_rows.ilog2(),
+            narrow_shift: schedule.narrow_rows.ilog2(),
             narrow_blocks: schedule.narrow_blocks,
             invariant: spec.batch_invariant.into(),
-            slots: schedule.slots,
+            unused: 0,
         };
         // SAFETY: the kernel checks each offset before it follows it, and the workspace is sized for the capacity.
         unsafe { scope.launch(&self.planner, [schedule.planning_blocks, 1], &params) }
@@ -125,10 +131,11 @@ impl Gpu {
             mask: spec.mask(),
             tokens: arguments.tokens.min(MAX_COUNT) as u32,
             pool_pages: arguments.pool.min(MAX_COUNT) as u32,
-            slot_rows: self.schedule.slot_rows,
+            slots: self.schedule.slots,
             scale: spec.soft_cap.unwrap_or(spec.scale) * LOG2_E,
             cap_scale: spec.soft_cap.map_or(0.0, |cap| spec.scale / cap),
             lse_scale: if spec.lse_base_2 { 1.0 } else { LN_2 },
+            zero: 0,
         };
         let grid = [self.schedule.workers, 1];
         // SAFETY: the kernels follow only what the planning kernel checked, and do nothing unless `tokens` and

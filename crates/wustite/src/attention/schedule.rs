@@ -1,7 +1,7 @@
 //! The choice of kernel, grid and workspace: a pure function of the spec and the device.
 
 use wustite_kernels::attention::planner::{self, Costs, FIXED_PARTS};
-use wustite_kernels::attention::work::{COUNTERS_PER_SLOT, HEADER_WORDS, Piece, Workspace};
+use wustite_kernels::attention::work::{COUNTERS_PER_SLOT, EARLY_PAGE_IDS, HEADER_WORDS, Piece, Workspace};
 use wustite_kernels::attention::{warpgroups, warps};
 use wustite_simt::Global;
 
@@ -9,7 +9,7 @@ use super::{AttentionAlgorithm, AttentionSpec};
 use crate::{DeviceInfo, Error, KernelSet, Result};
 
 /// With fewer query rows in a step than this, the warpgroup kernel's slower start outweighs its faster products.
-const LEAST_WARPGROUP_ROWS: usize = 2048;
+const LEAST_WARPGROUP_ROWS: usize = 256;
 
 /// Page ids for each planning block that checks them.
 const IDS_PER_BLOCK: usize = 2048;
@@ -22,10 +22,10 @@ pub(super) struct Schedule {
     pub tile_rows: u32,
     pub block_keys: u32,
     pub costs: Costs,
+    pub narrow_rows: u32,
     pub narrow_blocks: u32,
     pub planning_blocks: u32,
     pub slots: u32,
-    pub slot_rows: u32,
     pub layout: Layout,
 }
 
@@ -50,14 +50,10 @@ impl Layout {
         }
     }
 
-    /// The bytes from the start that make an empty step when they are zero.
-    pub fn control_bytes(&self) -> usize {
-        self.starts[2]
+    /// Where the slots start. All before them is zero in a new workspace, and they are vacant.
+    pub fn slots_start(&self) -> usize {
+        self.starts[4]
     }
-}
-
-fn knob(name: &str, default: u32) -> u32 {
-    std::env::var(format!("KNOB_{name}")).ok().and_then(|value| value.parse().ok()).unwrap_or(default)
 }
 
 impl Schedule {
@@ -67,31 +63,21 @@ impl Schedule {
             return Err(Error::Unsupported(format!("attention on a GPU takes head sizes 64, 128 and 256, not {dim}")));
         }
         let algorithm = choose(spec, device)?;
-        let has_prompts = spec.max_tokens > spec.max_requests;
+        // The costs were fitted to timings of the workloads on an H200.
         let (shared_bytes, tile_rows, block_keys, costs) = match algorithm {
             AttentionAlgorithm::Warps => {
-                let costs = Costs {
-                    piece: knob("PIECE", 16),
-                    remainder_block: 16,
-                    split: knob("SPLIT", 32),
-                    part: knob("PART", 4),
-                };
+                let costs = Costs { piece: 16, remainder_block: 16, split: 24, part: 4, least_gain: 16 };
                 (warps::SHARED_BYTES, warps::tile_rows(dim), warps::block_keys(dim), costs)
             }
             AttentionAlgorithm::Warpgroups => {
-                let costs = Costs {
-                    piece: knob("PIECE", 10),
-                    remainder_block: knob("REMAINDER", 10),
-                    split: knob("SPLIT", 14),
-                    part: knob("PART", 4),
-                };
+                let costs = Costs { piece: 14, remainder_block: 14, split: 14, part: 4, least_gain: 16 };
                 (warpgroups::shared_bytes(dim), warpgroups::TILE_ROWS, warpgroups::block_keys(dim), costs)
             }
         };
-        // Four warps cannot keep an SM's tensor cores busy, so long prompts get two workers where they fit.
-        let doubled =
-            has_prompts && rows_in_step(spec) >= LEAST_WARPGROUP_ROWS && 2 * shared_bytes < device.shared_memory;
-        let workers = (device.multiprocessors * knob("PER_SM", if doubled { 2 } else { 1 })).min(planner::THREADS);
+        // A second worker on each SM fills the first one's gaps, but keeps the next kernel from starting early.
+        let least_tiles = spec.kv_heads * (spec.max_tokens * spec.group() / tile_rows as usize).max(spec.max_requests);
+        let doubled = least_tiles > device.multiprocessors as usize && 2 * shared_bytes < device.shared_memory;
+        let workers = (device.multiprocessors * if doubled { 2 } else { 1 }).min(planner::THREADS);
         let planning_bytes = planner::shared_bytes(workers, spec.max_requests as u32);
         if shared_bytes.max(planning_bytes) > device.shared_memory {
             let (needed, limit) = (shared_bytes.max(planning_bytes), device.shared_memory);
@@ -99,11 +85,14 @@ impl Schedule {
                 "this attention needs {needed} bytes of shared memory, of {limit}"
             )));
         }
-        let may_narrow = algorithm == AttentionAlgorithm::Warps && !spec.batch_invariant;
-        let least_rows = if may_narrow { warps::NARROW_ROWS } else { tile_rows } as usize;
+        let (narrow_rows, narrow_blocks) = match algorithm {
+            _ if spec.batch_invariant => (tile_rows, 0),
+            AttentionAlgorithm::Warps => (warps::NARROW_ROWS, 6 * workers),
+            AttentionAlgorithm::Warpgroups => (tile_rows / 2, 2 * workers),
+        };
 
         let (group, requests) = (spec.group(), spec.max_requests);
-        let mut tiles = spec.kv_heads * (spec.max_tokens * group / least_rows + requests);
+        let mut tiles = spec.kv_heads * (spec.max_tokens * group / narrow_rows as usize + requests);
         let (mut slots, mut slot_rows) = (2 * workers as usize, spec.max_tokens * group);
         if spec.batch_invariant {
             slots = requests * spec.kv_heads * group.div_ceil(tile_rows as usize) * FIXED_PARTS as usize;
@@ -113,10 +102,10 @@ impl Schedule {
         let page_ids = spec.page_size.map_or(0, |_| spec.max_page_ids);
         let sizes = [
             4 * HEADER_WORDS as usize,
-            size_of::<Piece>() * (3 * workers as usize + tiles),
-            4 * page_ids,
+            size_of::<Piece>() * ((planner::FIRST_TILE * workers) as usize + tiles),
+            4 * page_ids.max(EARLY_PAGE_IDS as usize),
             4 * slots * COUNTERS_PER_SLOT as usize,
-            4 * slots * slot_rows,
+            8 * slots * slot_rows,
             2 * slots * slot_rows * spec.head_dim,
         ];
         let mut bytes = 0;
@@ -125,6 +114,8 @@ impl Schedule {
             bytes += size.next_multiple_of(128);
             start
         });
+        let helpers = page_ids.div_ceil(IDS_PER_BLOCK).max(tiles.div_ceil(planner::THREADS as usize));
+        let helpers = helpers.max(requests.div_ceil(planner::THREADS as usize / 32));
         Ok(Self {
             algorithm,
             workers,
@@ -132,10 +123,10 @@ impl Schedule {
             tile_rows,
             block_keys,
             costs,
-            narrow_blocks: if may_narrow { knob("NARROW", 3) * workers } else { 0 },
-            planning_blocks: (1 + page_ids.div_ceil(IDS_PER_BLOCK) as u32).min(planner::MAX_BLOCKS),
+            narrow_rows,
+            narrow_blocks,
+            planning_blocks: (1 + helpers as u32).min(planner::MAX_BLOCKS),
             slots: slots as u32,
-            slot_rows: slot_rows as u32,
             layout: Layout { starts, paged: spec.page_size.is_some(), bytes },
         })
     }

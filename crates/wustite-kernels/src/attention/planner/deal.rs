@@ -3,11 +3,11 @@
 //! Tiles go out longest request first, in rounds that run up and down the workers in turn, which evens out the
 //! loads. Those of one request are neighbours, so they run together and share its keys in L2.
 
-use wustite_simt::block;
 use wustite_simt::math::div;
+use wustite_simt::{block, grid};
 
-use super::scratch::{Scratch, Tally, first_above};
-use super::{FIXED_PARTS, PlanParams, THREADS, TICKS};
+use super::scratch::{SORT_RUN, Scratch, Tally, first_above};
+use super::{FIRST_TILE, FIXED_PARTS, PlanParams, THREADS, TICKS};
 use crate::attention::request::Request;
 use crate::attention::warps::NARROW_ROWS;
 use crate::attention::work::Piece;
@@ -34,10 +34,10 @@ pub fn sort_requests(params: &PlanParams, scratch: &Scratch) {
         }
         let (rows, keys) = (request.queries * params.group.get(), keys_in_reach(params, &request));
         let key = (keys / 16) * THREADS + (THREADS - 1 - thread);
-        if index < count.next_multiple_of(4) {
+        if index < count.next_multiple_of(SORT_RUN) {
             scratch.marks.offset(index).store(if index < count { key } else { 0 });
         }
-        let tiles = rows.div_ceil(NARROW_ROWS) * params.kv_heads.get();
+        let tiles = ((rows + (1 << params.narrow_shift) - 1) >> params.narrow_shift) * params.kv_heads.get();
         let blocks = tiles as u64 * (keys.saturating_sub(1) >> params.block_shift) as u64 + tiles as u64;
         scratch.add(Tally::NarrowBlocks, blocks.min(1 << 16) as u32);
         scratch.raise(Tally::Tokens, request.first_token + request.queries);
@@ -47,9 +47,11 @@ pub fn sort_requests(params: &PlanParams, scratch: &Scratch) {
         if index < count {
             let (mut rank, mut other) = (first, first);
             while other < count.min(first + THREADS) {
-                let others: [u32; 4] = scratch.marks.offset(other).cast().load();
-                rank += others.iter().map(|&other| (other > key) as u32).sum::<u32>();
-                other += 4;
+                for four in 0..SORT_RUN / 4 {
+                    let others: [u32; 4] = scratch.marks.offset(other).cast().offset(four).load();
+                    rank += others.iter().map(|&other| key.wrapping_sub(other) >> 31).sum::<u32>();
+                }
+                other += SORT_RUN;
             }
             let Request { first_token, queries, keys, first_page } = request;
             scratch.requests.offset(rank).store([first_token, queries, keys, first_page]);
@@ -74,6 +76,29 @@ pub struct Tiles {
 }
 
 impl Tiles {
+    /// Chooses the tiles' size, and marks where each sorted request's tiles end.
+    #[inline(always)]
+    pub fn number(params: &PlanParams, scratch: &Scratch) -> Self {
+        let narrow = scratch.tally(Tally::NarrowBlocks).load() <= params.narrow_blocks;
+        let (shift, requests) =
+            (if narrow { params.narrow_shift } else { params.tile_shift }, params.metadata.requests);
+        let (mut first, mut count) = (0, 0);
+        while first < requests {
+            let rank = first + block::thread();
+            let shape =
+                if rank < requests { Self::shape(params, &Self::request(scratch, rank), shift) } else { (0, 0) };
+            let tiles = shape.0 * shape.1 * params.kv_heads.get();
+            let ([before], [total]) = scratch.scan([tiles]);
+            if rank < requests {
+                scratch.marks.offset(rank).store(count + before + tiles);
+            }
+            block::sync();
+            (first, count) = (first + THREADS, count + total);
+        }
+        let has_thick = scratch.tally(Tally::MostRows).load() >= 1 << params.tile_shift;
+        Self { count, shift, staggered: has_thick && scratch.tally(Tally::HasThin).load() != 0 }
+    }
+
     #[inline(always)]
     fn request(scratch: &Scratch, rank: u32) -> Request {
         let [first_token, queries, keys, first_page] = scratch.requests.offset(rank).load();
@@ -131,7 +156,7 @@ impl Tiles {
     #[inline(always)]
     fn dealt(params: &PlanParams, worker: u32, round: u32) -> u32 {
         let workers = params.workers.get();
-        round * workers + if round % 2 == 0 { worker } else { workers - 1 - worker }
+        round * workers + if round.is_multiple_of(2) { worker } else { workers - 1 - worker }
     }
 
     #[inline(always)]
@@ -147,64 +172,62 @@ impl Tiles {
         Self::dealt(params, worker, if self.reversed(worker) { last } else { 0 })
     }
 
-    /// Where a tile is stored among the pieces: after each worker's first piece, and those that levelling adds.
+    /// Where a tile is stored: after each worker's first piece, the first that each takes, and one for each slot.
     #[inline(always)]
-    pub fn link(&self, params: &PlanParams, index: u32) -> u32 {
-        if index < self.count { 3 * params.workers.get() + index } else { 0 }
+    pub fn link(params: &PlanParams, index: u32) -> u32 {
+        FIRST_TILE * params.workers.get() + index
     }
 
-    /// The link to the tile that a worker takes after that of `round`.
+    /// The link to a worker's tile after that of `round`, if it has one.
     #[inline(always)]
-    pub fn link_after(&self, params: &PlanParams, worker: u32, round: u32) -> u32 {
-        match (self.reversed(worker), round) {
-            (true, 0) => 0,
-            (true, _) => self.link(params, Self::dealt(params, worker, round - 1)),
-            (false, _) => self.link(params, Self::dealt(params, worker, round + 1)),
-        }
+    pub fn link_after(&self, params: &PlanParams, worker: u32, round: u32) -> Option<u32> {
+        let next = if self.reversed(worker) { round.checked_sub(1)? } else { round + 1 };
+        let index = Self::dealt(params, worker, next);
+        (index < self.count).then(|| Self::link(params, index))
     }
-}
 
-/// Stores the tiles of every round but the first, which levelling may cut, and adds up each worker's load.
-#[inline(always)]
-pub fn deal_tiles(params: &PlanParams, scratch: &Scratch) -> Tiles {
-    let (thread, requests) = (block::thread(), params.metadata.requests);
-    let narrow = scratch.tally(Tally::NarrowBlocks).load() <= params.narrow_blocks;
-    let shift = if narrow { NARROW_ROWS.ilog2() } else { params.tile_shift };
-    let (mut first, mut count) = (0, 0);
-    while first < requests {
-        let rank = first + thread;
-        let shape = if rank < requests { Tiles::shape(params, &Tiles::request(scratch, rank), shift) } else { (0, 0) };
-        let tiles = shape.0 * shape.1 * params.kv_heads.get();
-        let ([before], [total]) = scratch.scan([tiles]);
-        if rank < requests {
-            scratch.marks.offset(rank).store(count + before + tiles);
-        }
-        block::sync();
-        (first, count) = (first + THREADS, count + total);
-    }
-    let has_thick = scratch.tally(Tally::MostRows).load() >= 1 << params.tile_shift;
-    let tiles = Tiles { count, shift, staggered: has_thick && scratch.tally(Tally::HasThin).load() != 0 };
-
-    let (mut index, mut load) = (thread, 0u32);
-    while index < count {
+    /// The round that a tile is dealt in, and its worker.
+    #[inline(always)]
+    fn seat(params: &PlanParams, index: u32) -> (u32, u32) {
         let (round, place) = params.workers.div_rem(index);
-        let worker = if round % 2 == 0 { place } else { params.workers.get() - 1 - place };
-        let tile = tiles.describe(params, scratch, index);
-        let blocks = tile.blocks(params.block_shift);
-        let remainder = tile.first_row > 0 && 2 * tile.rows <= 1 << shift;
-        let cost = params.costs.piece + blocks * if remainder { params.costs.remainder_block } else { TICKS };
-        let tallies = scratch.workers.offset(worker).cast::<u32>();
-        tallies.fetch_add(cost);
-        load = load.wrapping_add(cost);
-        if round == 0 {
-            tallies.offset(1).store(blocks);
-        } else {
-            let next = tiles.link_after(params, worker, round);
-            Piece { next, ..tile }.store(params.workspace.pieces.offset(tiles.link(params, index)));
-        }
-        index += THREADS;
+        (round, Self::dealt(params, place, round) - round * params.workers.get())
     }
-    scratch.add(Tally::Load, load);
-    block::sync();
-    tiles
+
+    /// Stores the tiles of every round but the first, which levelling may cut. All blocks but block 0 share this.
+    #[inline(always)]
+    pub fn store_later_rounds(&self, params: &PlanParams, scratch: &Scratch) {
+        let mut index = params.workers.get() + (grid::block() - 1) * THREADS + block::thread();
+        while index < self.count {
+            let (round, worker) = Self::seat(params, index);
+            let next = self.link_after(params, worker, round).unwrap_or(params.workers.get() + worker);
+            let tile = Piece { next, ..self.describe(params, scratch, index) };
+            tile.store(params.workspace.pieces.offset(Self::link(params, index)));
+            index += (grid::blocks() - 1) * THREADS;
+        }
+    }
+
+    /// Adds up each worker's load.
+    #[inline(always)]
+    pub fn add_loads(&self, params: &PlanParams, scratch: &Scratch) {
+        // Tiles that differ only in their head cost the same.
+        let run = 1 << params.kv_heads.get().trailing_zeros().min(3);
+        let (mut first, mut load) = (block::thread() * run, 0u32);
+        while first < self.count {
+            let tile = self.describe(params, scratch, first);
+            let blocks = tile.blocks(params.block_shift);
+            let remainder = tile.first_row > 0 && 2 * tile.rows <= 1 << self.shift;
+            let cost = params.costs.piece + blocks * if remainder { params.costs.remainder_block } else { TICKS };
+            for index in first..first + run {
+                let (round, worker) = Self::seat(params, index);
+                let tallies = scratch.workers.offset(worker).cast::<u32>();
+                tallies.fetch_add(cost);
+                if round == 0 {
+                    tallies.offset(1).store(blocks);
+                }
+            }
+            (first, load) = (first + THREADS * run, load.wrapping_add(cost.wrapping_mul(run)));
+        }
+        scratch.add(Tally::Load, load);
+        block::sync();
+    }
 }

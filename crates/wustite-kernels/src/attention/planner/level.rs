@@ -7,7 +7,7 @@ use wustite_simt::math::div;
 use wustite_simt::{block, warp};
 
 use super::deal::Tiles;
-use super::scratch::{CANDIDATES, Scratch, Tally, first_above};
+use super::scratch::{Scratch, Tally, first_above};
 use super::{PlanParams, TICKS, WARPS};
 use crate::attention::work::Piece;
 
@@ -33,12 +33,13 @@ struct Balance {
 }
 
 impl Candidate {
-    /// The levels lie 0, 1, 2, 3, 4, 6, 8, 12, 16 and so on above the mean.
+    /// The levels lie 0, 1, 2, 3, 4, 6, 8, 12, 16 and so on above the mean. If `whole_workers` are to be had, the
+    /// odd candidates use them.
     #[inline(always)]
-    fn number(index: u32, mean: u32) -> Self {
-        let step = index / 2;
+    fn number(index: u32, mean: u32, whole_workers: bool) -> Self {
+        let step = if whole_workers { index / 2 + index / 12 + index / 14 } else { index };
         let above = if step < 2 { step } else { (2 + step % 2) << (step / 2 - 1) };
-        Self { level: mean.max(1) + above, whole_workers: index % 2 == 1 }
+        Self { level: mean.max(1) + above, whole_workers: whole_workers && index % 2 == 1 }
     }
 
     #[inline(always)]
@@ -48,7 +49,7 @@ impl Candidate {
         let claim = match gift {
             0 => 0,
             _ if self.whole_workers => div(gift + self.level - 1, self.level) * self.level,
-            _ => gift + (params.costs.piece + params.costs.split / 2).div_ceil(TICKS),
+            _ => gift + (params.costs.piece + params.costs.split).div_ceil(TICKS),
         };
         let room = if self.whole_workers && load > 0 { 0 } else { (self.level * TICKS).saturating_sub(load) / TICKS };
         Balance { gift, claim, room }
@@ -74,68 +75,65 @@ impl Candidate {
     }
 }
 
-/// The fastest way to split, unless not splitting is as fast.
+/// The fastest way to split, unless not splitting is nearly as fast.
 #[inline(always)]
 fn choose(params: &PlanParams, scratch: &Scratch, tiles: &Tiles, load: u32) -> Option<Candidate> {
-    let mean = params
-        .workers
-        .quotient(scratch.tally(Tally::Load).load() / TICKS)
-        .saturating_sub(params.costs.piece.div_ceil(TICKS));
-    if params.invariant != 0 || mean > HIGHEST_LEVEL {
+    let mean_load = params.workers.quotient(scratch.tally(Tally::Load).load() / 2) * 2;
+    scratch.raise(Tally::HighestLoad, load);
+    block::sync();
+    // The model leaves out that a split tile's pieces no longer share their keys with its neighbours in L2.
+    let highest = scratch.tally(Tally::HighestLoad).load();
+    let to_beat = highest - highest / params.costs.least_gain.max(1);
+    if params.invariant != 0 || mean_load > HIGHEST_LEVEL * TICKS || mean_load + params.costs.split >= to_beat {
         return None;
     }
-    scratch.raise(Tally::HighestLoad, load);
+    let mean = mean_load.saturating_sub(params.costs.piece) / TICKS;
     let tile_rows = scratch.tally(Tally::MostRows).load().min(1 << tiles.shift);
-    for round in 0..CANDIDATES / WARPS {
-        let index = round * WARPS + block::thread() / 32;
-        let estimate = Candidate::number(index, mean).estimate(params, scratch, tile_rows);
-        if warp::lane() == 0 {
-            scratch.estimates.offset(index).store(estimate);
-        }
+    let whole_workers = 2 * tiles.count <= params.workers.get();
+    let estimate = Candidate::number(block::thread() / 32, mean, whole_workers).estimate(params, scratch, tile_rows);
+    if warp::lane() == 0 {
+        scratch.estimates.offset(block::thread() / 32).store(estimate);
     }
     block::sync();
-    let estimate = scratch.estimates.offset(warp::lane()).load();
+    let estimate = scratch.estimates.offset(warp::lane() % WARPS).load();
     let best = !warp::max_u32(!estimate);
     // Of equals, the last has the fewest pieces.
-    let index = CANDIDATES - 1 - warp::ballot(estimate == best).leading_zeros();
-    (best < scratch.tally(Tally::HighestLoad).load()).then(|| Candidate::number(index, mean))
+    let index = WARPS - 1 - warp::ballot(estimate == best).leading_zeros();
+    (best < to_beat).then(|| Candidate::number(index, mean, whole_workers))
 }
 
-/// Splits, and completes each worker's chain: first the pieces that it takes, so that merges come early, and then
-/// its own tiles. Each thread acts for one worker.
+/// Splits, and completes each worker's chain: its own tiles, in step with its neighbours', and then the pieces that
+/// it takes. Each thread acts for one worker.
 #[inline(always)]
 pub fn level(params: &PlanParams, scratch: &Scratch, tiles: &Tiles) {
     let (worker, workers, pieces) = (block::thread(), params.workers.get(), params.workspace.pieces);
     let tallies = if worker < workers { scratch.workers.offset(worker).load() } else { [0, 0] };
-    let mut own = Piece::default();
-    if worker < workers.min(tiles.count) {
-        own = Piece { next: tiles.link_after(params, worker, 0), ..tiles.describe(params, scratch, worker) };
-    }
-    let first_tile = tiles.first_of(params, worker.min(workers - 1));
+    let mut own =
+        if worker < workers.min(tiles.count) { tiles.describe(params, scratch, worker) } else { Piece::default() };
     let mut taken = Piece::default();
     if let Some(candidate) = choose(params, scratch, tiles, tallies[0]) {
         let balance = if worker < workers { candidate.balance(params, tallies) } else { Balance::default() };
-        taken = exchange(params, scratch, balance, &mut own, tiles.link(params, first_tile));
+        taken = exchange(params, scratch, balance, &mut own);
     }
-    if worker < workers {
-        if own.rows != 0 {
-            own.store(pieces.offset(tiles.link(params, worker)));
-        }
-        let head = if taken.rows != 0 {
-            taken
-        } else if first_tile == worker {
-            own
-        } else {
-            Piece::load(pieces.offset(tiles.link(params, first_tile)))
-        };
-        head.store(pieces.offset(worker));
+    if worker >= workers {
+        return;
     }
+    own.next = tiles.link_after(params, worker, 0).unwrap_or(if taken.rows == 0 { 0 } else { workers + worker });
+    taken.store(pieces.offset(workers + worker));
+    let first_tile = tiles.first_of(params, worker);
+    let mut head = if own.rows == 0 { taken } else { own };
+    if first_tile != worker {
+        own.store(pieces.offset(Tiles::link(params, worker)));
+        let next = tiles.link_after(params, worker, params.workers.quotient(first_tile)).unwrap_or(0);
+        head = Piece { next, ..tiles.describe(params, scratch, first_tile) };
+    }
+    head.store(pieces.offset(worker));
 }
 
-/// Cuts this worker's gift from `own`, and stores the pieces that it takes, chained in front of `next`. Returns the
-/// first in that chain, which has no rows if it takes none.
+/// Cuts this worker's gift from `own`, and stores the pieces that it takes as a chain. Returns the first in
+/// that chain, which has no rows if it takes none.
 #[inline(always)]
-fn exchange(params: &PlanParams, scratch: &Scratch, balance: Balance, own: &mut Piece, mut next: u32) -> Piece {
+fn exchange(params: &PlanParams, scratch: &Scratch, balance: Balance, own: &mut Piece) -> Piece {
     let Balance { gift, claim, room } = balance;
     let shift = params.block_shift;
     let ([gift_start, room_start, giver, taker], [_, _, givers, takers]) =
@@ -154,7 +152,7 @@ fn exchange(params: &PlanParams, scratch: &Scratch, balance: Balance, own: &mut 
         *own = own.cut(0, blocks - gift, shift);
     }
     block::sync();
-    let mut first = Piece::default();
+    let (mut first, mut next) = (Piece::default(), 0);
     let mut giver =
         if room > 0 { first_above(givers, room_start, |at| scratch.gifts.offset(at).load()[1]) } else { givers };
     while giver < givers {
@@ -166,7 +164,7 @@ fn exchange(params: &PlanParams, scratch: &Scratch, balance: Balance, own: &mut 
         let slot = taker + 2 * giver + 1;
         let piece = given.cut(room_start.max(start) - start, (room_start + room).min(end) - start, shift);
         first = Piece { next, split: (slot - given.slot) << 16 | given.split, ..piece };
-        next = params.workers.get() + slot;
+        next = 2 * params.workers.get() + slot;
         first.store(params.workspace.pieces.offset(next));
         giver += 1;
     }

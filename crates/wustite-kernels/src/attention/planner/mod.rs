@@ -1,7 +1,7 @@
 //! The planning kernel: once a step, it checks the metadata and divides the work among the workers.
 //!
-//! Block 0 sorts the requests, deals their tiles out, and levels the loads by splitting. The other blocks check the
-//! page ids and copy them into the workspace.
+//! Every block sorts the requests and numbers their tiles. Block 0 then adds up each worker's load, and levels the loads
+//! by splitting. The others store the tiles, and check the page ids and copy them into the workspace.
 
 mod deal;
 mod level;
@@ -9,17 +9,21 @@ mod scratch;
 
 use wustite_simt::{Divisor, block, grid, warp};
 
+use self::deal::Tiles;
 pub use self::scratch::shared_bytes;
 use self::scratch::{Scratch, Tally};
 use super::params::Mask;
 use super::request::Metadata;
-use super::work::{COUNTERS_PER_SLOT, HEADER_FLAGS, HEADER_WORDS, Workspace};
+use super::work::{HEADER_FLAGS, HEADER_WORDS, Workspace};
 use crate::common::status::{Code, Status};
 
 /// Also the most workers.
 pub const THREADS: u32 = 512;
 const WARPS: u32 = THREADS / 32;
 pub const MAX_BLOCKS: u32 = HEADER_WORDS - HEADER_FLAGS;
+
+/// The tiles start this many times the number of workers into the pieces.
+pub const FIRST_TILE: u32 = 4;
 
 /// The unit of cost: a block of keys for a whole tile takes this many.
 pub const TICKS: u32 = 16;
@@ -39,6 +43,8 @@ pub struct Costs {
     pub split: u32,
     /// Merging one more part of a whole tile.
     pub part: u32,
+    /// Splitting must save one part in this many.
+    pub least_gain: u32,
 }
 
 #[repr(C)]
@@ -55,11 +61,12 @@ pub struct PlanParams {
     /// Base-2 logarithms of the keys in a block and of the rows in a tile.
     pub block_shift: u32,
     pub tile_shift: u32,
-    /// Tiles have 16 rows if the whole step then takes at most this many blocks.
+    /// Tiles have this smaller size if the whole step then takes at most `narrow_blocks`.
+    pub narrow_shift: u32,
     pub narrow_blocks: u32,
     /// Not 0 in batch-invariant mode.
     pub invariant: u32,
-    pub slots: u32,
+    pub unused: u32,
 }
 
 #[inline(always)]
@@ -69,31 +76,27 @@ pub fn plan(params: &PlanParams) {
     block::sync();
     grid::wait_for_previous();
     grid::launch_dependents();
-    if grid::block() == 0 {
-        deal::sort_requests(params, &scratch);
-    } else {
+    deal::sort_requests(params, &scratch);
+    if grid::block() > 0 {
         copy_page_ids(params, &scratch);
     }
-    // A launch that was cut short may have left counts behind.
-    let mut counter = grid::block() * THREADS + block::thread();
-    while counter < params.slots * COUNTERS_PER_SLOT {
-        params.workspace.counters.offset(counter).store(0);
-        counter += grid::blocks() * THREADS;
-    }
     block::sync();
-    let faults = scratch.tally(Tally::Faults).load();
-    let header = params.workspace.header;
+    let (header, faults) = (params.workspace.header, scratch.tally(Tally::Faults).load());
     if block::thread() == 0 {
         header.offset(HEADER_FLAGS + grid::block()).store(faults);
-    }
-    if grid::block() == 0 {
-        if block::thread() == 0 {
+        if grid::block() == 0 {
             header.cast().store([scratch.tally(Tally::Tokens).load(), params.metadata.pool_pages]);
         }
-        if faults == 0 {
-            let tiles = deal::deal_tiles(params, &scratch);
-            level::level(params, &scratch, &tiles);
-        }
+    }
+    if faults != 0 {
+        return;
+    }
+    let tiles = Tiles::number(params, &scratch);
+    if grid::block() > 0 {
+        tiles.store_later_rounds(params, &scratch);
+    } else {
+        tiles.add_loads(params, &scratch);
+        level::level(params, &scratch, &tiles);
     }
 }
 
@@ -107,7 +110,7 @@ fn copy_page_ids(params: &PlanParams, scratch: &Scratch) {
     let mut index = wustite_simt::math::div(warp, team);
     let member = (warp - index * team) * 32 + warp::lane();
     while index < metadata.requests {
-        // Block 0 reports a bad request.
+        // A bad request has been reported already.
         if let Ok(request) = metadata.request(index, |at| at.load()) {
             let (from, count) = metadata.pages(index, &request);
             let mut first = member;

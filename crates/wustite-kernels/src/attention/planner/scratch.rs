@@ -10,7 +10,7 @@ use crate::attention::work::Piece;
 pub enum Tally {
     Faults,
     Tokens,
-    /// Blocks in the step, if its tiles had 16 rows.
+    /// Blocks in the step, if its tiles were narrow.
     NarrowBlocks,
     MostRows,
     /// Whether some request has so few rows that memory bounds it.
@@ -20,14 +20,16 @@ pub enum Tally {
 }
 
 const TALLIES: u32 = 8;
-pub const CANDIDATES: u32 = 2 * WARPS;
+
+/// The sort compares with this many keys at a time.
+pub const SORT_RUN: u32 = 32;
 
 /// The byte offset of each array, and then the total.
 #[inline(always)]
 const fn offsets(workers: u32, requests: u32) -> [u32; 10] {
-    let (workers, requests) = (workers.next_multiple_of(4), requests.next_multiple_of(4));
+    let (workers, requests) = (workers.next_multiple_of(4), requests.next_multiple_of(SORT_RUN));
     let piece = size_of::<Piece>() as u32;
-    let fixed = [4 * TALLIES, 16 * WARPS, 4 * CANDIDATES];
+    let fixed = [4 * TALLIES, 16 * WARPS, 4 * WARPS];
     let sizes = [
         fixed[0],
         fixed[1],

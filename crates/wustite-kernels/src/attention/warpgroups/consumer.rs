@@ -1,11 +1,12 @@
 //! The warpgroups that compute.
 
-use wustite_simt::tma::fence_async_proxy;
+use wustite_simt::math::opaque;
 use wustite_simt::{Half, Shared, Tile, block, warp, wgmma};
 
 use super::TILE_ROWS;
 use super::rings::{Rings, Slot};
-use crate::attention::output::{MergeShape, Share, merge_if_last, store_tiles};
+use crate::attention::merge::{MergeShape, Share, merge};
+use crate::attention::output::store_tiles;
 use crate::attention::params::Params;
 use crate::attention::softmax::{Softmax, pack_weights, rescale};
 use crate::attention::work::Piece;
@@ -53,7 +54,6 @@ pub fn consume<
 >(
     params: &Params,
     warp: u32,
-    mapped: bool,
 ) {
     let (mut rings, both) = (Rings::<DIM, BLOCK>::default(), Crew { warp, paired: true });
     if warp >= 4 {
@@ -63,11 +63,12 @@ pub fn consume<
         let (queries, record) = rings.next_queries();
         queries.wait_full();
         let piece = Piece::load_shared(record);
+        if warp::any(piece.rows == 0) {
+            break;
+        }
         let crew = Crew { warp, paired: warp::any(piece.rows > TILE_ROWS / 2) };
         if crew.paired || warp < 4 {
-            attend_piece::<H, DIM, BLOCK, SCORES, SUMS, PANELS>(
-                params, &piece, record, queries, &mut rings, crew, mapped,
-            );
+            attend_piece::<H, DIM, BLOCK, SCORES, SUMS, PANELS>(params, &piece, record, queries, &mut rings, crew);
         } else {
             rings.skip(&piece);
             release_queries(queries);
@@ -104,75 +105,69 @@ fn attend_piece<
     queries: Slot<TILE_ROWS>,
     rings: &mut Rings<DIM, BLOCK>,
     crew: Crew,
-    mapped: bool,
 ) {
     let first_row = 16 * crew.warp;
     let mut softmax = Softmax::new(params, piece, first_row);
     let (mut scores, mut sums) = ([[0.0; 4]; SCORES], [[[0.0; 4]; SUMS]; PANELS]);
     let mut weights = [[0; 4]; 8];
     let (mut start, end) = (warp::shuffle(piece.start, 0), warp::shuffle(piece.end, 0));
-    let first_start = start;
-    // `wgmma` sees what `cp.async` wrote only after a fence. With TMA, that is the first and last blocks at most.
-    let wait = |slot: &Slot<BLOCK>, start: u32| {
-        slot.wait_full();
-        if !mapped || start == first_start || start + BLOCK > end {
-            fence_async_proxy();
-        }
-    };
-    let pack = |weights: &mut [[u32; 4]; 8], scores: &[[f32; 4]; SCORES]| {
-        for step in 0..SCORES / 2 {
-            weights[step] = pack_weights::<H>(scores, step);
-        }
-    };
+    let warpgroup = crew.warp / 4;
 
     // The turn comes first: a warpgroup that skipped pieces may be laps ahead of the ring until the other is here.
     crew.take_turn();
     let keys = rings.next_block();
-    wait(&keys, start);
-    start_scores::<H, DIM, BLOCK, SCORES>(&mut scores, queries.tile, crew.warp / 4, keys.tile);
+    keys.wait_full();
+    start_scores::<H, DIM, BLOCK, SCORES>(&mut scores, queries.tile, warpgroup, keys.tile);
     crew.pass_turn();
     wgmma::wait::<0>();
     wgmma::settle(&mut scores);
     crew.release(keys);
-    softmax.absorb(params, &mut scores, start);
-    pack(&mut weights, &scores);
-    let mut values = rings.next_block();
-    wait(&values, start);
 
-    while start + BLOCK < end {
-        let (keys, next_values) = (rings.next_block(), rings.next_block());
+    // Opaque, or the first iteration is peeled and the code no longer fits the instruction cache as well.
+    let first = opaque(start);
+    let values = loop {
+        softmax.prepare(params, &mut scores, start);
+        if start == first || !softmax.try_weigh::<H>(params, &scores, &mut weights) {
+            let factors = softmax.weigh(params, &mut scores);
+            for step in 0..SCORES / 2 {
+                weights[step] = pack_weights::<H>(&scores, step);
+            }
+            rescale(sums.as_flattened_mut(), factors);
+        }
+        let values = rings.next_block();
+        values.wait_full();
         start += BLOCK;
-        wait(&keys, start);
+        if start >= end {
+            break values;
+        }
+        let keys = rings.next_block();
+        keys.wait_full();
         crew.take_turn();
-        start_scores::<H, DIM, BLOCK, SCORES>(&mut scores, queries.tile, crew.warp / 4, keys.tile);
         start_sums::<H, BLOCK, SUMS, PANELS>(&mut sums, &weights, values.tile);
+        start_scores::<H, DIM, BLOCK, SCORES>(&mut scores, queries.tile, warpgroup, keys.tile);
         crew.pass_turn();
         wgmma::wait::<1>();
-        wgmma::settle(&mut scores);
-        crew.release(keys);
-        let factors = softmax.absorb(params, &mut scores, start);
-        // The loop in this wait also stops ptxas from moving the next one above the softmax that hides it.
-        wgmma::settle(&mut scores);
-        wait(&next_values, start);
+        crew.release(values);
         wgmma::wait::<0>();
         sums.iter_mut().for_each(wgmma::settle);
-        crew.release(values);
-        values = next_values;
-        pack(&mut weights, &scores);
-        rescale(sums.as_flattened_mut(), factors);
-    }
+        wgmma::settle(&mut scores);
+        crew.release(keys);
+    };
 
     start_sums::<H, BLOCK, SUMS, PANELS>(&mut sums, &weights, values.tile);
     // Read again, so that it takes no registers in the loop.
     let piece = &Piece::load_shared(record);
     release_queries(queries);
+    let share = Share { warp: crew.warp, first_row, row_step: 1, end_row: first_row + 16, first_chunk: 0 };
+    let ticket = share.take_ticket(params, piece);
     wgmma::wait::<0>();
     sums.iter_mut().for_each(wgmma::settle);
     crew.release(values);
     if first_row < piece.rows {
         store_tiles::<H, DIM>(params, piece, &softmax, sums.as_flattened(), first_row, 0);
-        let share = Share { warp: crew.warp, first_row, row_step: 1, end_row: first_row + 16, first_chunk: 0 };
-        merge_if_last::<H, DIM>(params, piece, share, MergeShape::for_rows_of(DIM));
+        if ticket.is_last(piece) {
+            merge::<H, DIM>(params, piece, share, MergeShape::for_rows_of(DIM, 16));
+        }
     }
 }
 

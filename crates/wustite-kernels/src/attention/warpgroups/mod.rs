@@ -8,7 +8,7 @@ mod producer;
 mod rings;
 
 use wustite_simt::tma::{MapRef, TensorMap};
-use wustite_simt::{Half, block, grid, wgmma};
+use wustite_simt::{Half, block, wgmma};
 
 use self::rings::Rings;
 pub use self::rings::shared_bytes;
@@ -57,8 +57,6 @@ pub fn attend<
         }
     }
     block::sync();
-    grid::wait_for_previous();
-    grid::launch_dependents();
     let piece = params.first_piece();
     if piece.rows == 0 {
         return;
@@ -69,6 +67,6 @@ pub fn attend<
         producer::produce::<DIM, BLOCK>(params, piece, warp, maps, mapped);
     } else {
         wgmma::registers_up::<224>();
-        consumer::consume::<H, DIM, BLOCK, SCORES, SUMS, PANELS>(params, warp - 4, mapped);
+        consumer::consume::<H, DIM, BLOCK, SCORES, SUMS, PANELS>(params, warp - 4);
     }
 }

@@ -36,6 +36,8 @@ pub struct Slot<const ROWS: u32> {
 }
 
 impl<const ROWS: u32> Slot<ROWS> {
+    /// No proxy fence follows, as in CUTLASS's `cp.async` pipelines: the barrier completes only once the bytes are in
+    /// shared memory. A fence here would wait for the previous piece's stores.
     #[inline(always)]
     pub fn wait_full(&self) {
         self.full.wait(self.parity);

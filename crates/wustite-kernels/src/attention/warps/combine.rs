@@ -1,11 +1,12 @@
 //! The end of a narrow piece: its warps took different keys for the same rows, and now add up their results.
 
-use wustite_simt::math::{exp2, fma};
+use wustite_simt::math::{exp2, fma, opaque};
 use wustite_simt::{Half, Shared, block, warp};
 
 use super::pipeline::{STAGE_BYTES, STAGES};
-use super::{NARROW_ROWS, Role, teams};
-use crate::attention::output::{Destination, MergeShape, Share, Weight, merge_if_last};
+use super::{NARROW_ROWS, Role, merge_loads, teams};
+use crate::attention::merge::{MergeShape, Share, merge};
+use crate::attention::output::{Destination, Weight};
 use crate::attention::params::Params;
 use crate::attention::softmax::{Softmax, finite};
 use crate::attention::work::Piece;
@@ -20,6 +21,7 @@ pub fn finish<H: Half, const DIM: u32>(
     piece: &Piece,
     softmax: &Softmax,
     sums: &[[f32; 4]],
+    role: Role,
     stage: u32,
 ) {
     let weights = Shared::<[f32; 2]>::at(STAGES * STAGE_BYTES);
@@ -27,7 +29,9 @@ pub fn finish<H: Half, const DIM: u32>(
     let chunk_of = |team: u32, row: u32, chunk: u32| {
         Shared::<[f32; 8]>::at(stage).offset((team * NARROW_ROWS + row) * (DIM / 8) + (chunk ^ (row % 8)))
     };
-    let (role, lane, totals) = (Role::new::<DIM>(), warp::lane(), softmax.totals());
+    let share = Share { warp: role.warp, first_row: role.warp, row_step: 4, end_row: NARROW_ROWS, first_chunk: 0 };
+    let ticket = share.take_ticket(params, piece);
+    let (lane, totals) = (opaque(warp::lane()), softmax.totals());
     block::sync();
     for half in 0..2 {
         let row = 8 * half as u32 + lane / 4;
@@ -62,11 +66,15 @@ pub fn finish<H: Half, const DIM: u32>(
                 sums[column] = fma(values[column / 4][column % 4], factor, sums[column]);
             }
         }
-        Destination::of::<DIM>(params, piece, row, weight, lane % lanes == 0).store::<H>(lane % lanes, sums);
+        Destination::of::<DIM>(params, piece, row, weight, 0, lane % lanes == 0).store::<H>(lane % lanes, sums);
         row += 4 * (32 / lanes);
     }
-    if warp < piece.rows {
-        let share = Share { warp, first_row: warp, row_step: 4, end_row: NARROW_ROWS, first_chunk: 0 };
-        merge_if_last::<H, DIM>(params, piece, share, MergeShape { lanes, chunks: 1, batch: 18 });
+    if ticket.is_last(piece) {
+        if DIM == 64 || piece.rows <= 4 * (32 / lanes) {
+            merge::<H, DIM>(params, piece, share, MergeShape { lanes, chunks: 1, batch: merge_loads(DIM) });
+        } else {
+            let chunks = DIM as usize / 64;
+            merge::<H, DIM>(params, piece, share, MergeShape { lanes: 8, chunks, batch: merge_loads(DIM) / chunks });
+        }
     }
 }

@@ -7,10 +7,11 @@ mod combine;
 mod pipeline;
 
 use wustite_simt::mma::{load_matrices_transposed, multiply};
-use wustite_simt::{Half, Tile, block, grid, warp};
+use wustite_simt::{Half, Tile, block, warp};
 
 use self::pipeline::{Pipeline, STAGE_BYTES, STAGES};
-use super::output::{MergeShape, Share, merge_if_last, store_tiles};
+use super::merge::{MergeShape, Share, merge};
+use super::output::store_tiles;
 use super::params::Params;
 use super::softmax::{Softmax, pack_weights, rescale};
 use super::work::Piece;
@@ -35,6 +36,11 @@ pub const fn block_keys(dim: u32) -> u32 {
 /// The output's columns that one warp accumulates.
 const fn columns(dim: u32) -> u32 {
     dim * teams(dim) / 4
+}
+
+/// The chunks that a merge has registers for, beside the next piece's queries.
+const fn merge_loads(dim: u32) -> usize {
+    if dim == 256 { 12 } else { 16 }
 }
 
 #[derive(Clone, Copy)]
@@ -85,15 +91,14 @@ fn load_queries<const DIM: u32>(params: &Params, piece: &Piece, role: Role) -> Q
 #[inline(always)]
 pub fn attend<H: Half, const DIM: u32, const BLOCK: u32>(params: &Params) {
     let role = Role::new::<DIM>();
-    grid::wait_for_previous();
-    grid::launch_dependents();
     let mut piece = params.first_piece();
     if piece.rows == 0 {
         return;
     }
     let mut pipeline = Pipeline::<BLOCK, DIM>::new(params, piece);
+    pipeline.load(params);
     let mut queries = load_queries::<DIM>(params, &piece, role);
-    for _ in 1..STAGES {
+    for _ in 2..STAGES {
         pipeline.load(params);
     }
     while piece.rows != 0 {
@@ -126,7 +131,8 @@ fn attend_piece<H: Half, const DIM: u32, const BLOCK: u32, const NARROW: bool>(
             let (key_tile, value_tile) = Pipeline::<BLOCK, DIM>::tiles(stage);
             let scores = &mut [[0.0; 4]; 16][..keys as usize / 8];
             score::<H, DIM, BLOCK>(scores, queries, key_tile, first_key);
-            rescale(sums, softmax.absorb(params, scores, start + first_key));
+            softmax.prepare(params, scores, start + first_key);
+            rescale(sums, softmax.weigh(params, scores));
             accumulate::<H, BLOCK>(sums, scores, value_tile, first_key, role.first_chunk);
         }
         start += BLOCK;
@@ -134,14 +140,24 @@ fn attend_piece<H: Half, const DIM: u32, const BLOCK: u32, const NARROW: bool>(
             break stage;
         }
     };
-    *queries = load_queries::<DIM>(params, &following, role);
-    if NARROW {
-        combine::finish::<H, DIM>(params, piece, &softmax, sums, last_stage);
+    if following.rows != 0 {
+        *queries = load_queries::<DIM>(params, &following, role);
+    }
+    if NARROW && piece.split == 0 && piece.end <= piece.start + keys {
+        // The first team had every key, so there is nothing to combine.
+        if role.team == 0 {
+            store_tiles::<H, DIM>(params, piece, &softmax, sums, 0, role.first_chunk);
+        }
+    } else if NARROW {
+        combine::finish::<H, DIM>(params, piece, &softmax, sums, role, last_stage);
     } else if first_row < piece.rows {
-        store_tiles::<H, DIM>(params, piece, &softmax, sums, first_row, role.first_chunk);
         let Role { warp, first_chunk, .. } = role;
         let share = Share { warp, first_row, row_step: 1, end_row: first_row + 16, first_chunk };
-        merge_if_last::<H, DIM>(params, piece, share, MergeShape::for_rows_of(columns(DIM)));
+        let ticket = share.take_ticket(params, piece);
+        store_tiles::<H, DIM>(params, piece, &softmax, sums, first_row, first_chunk);
+        if ticket.is_last(piece) {
+            merge::<H, DIM>(params, piece, share, MergeShape::for_rows_of(columns(DIM), merge_loads(DIM)));
+        }
     }
     following
 }

@@ -39,6 +39,25 @@ pub fn very_negative_scores(lab: &mut Lab) -> Result<()> {
     })
 }
 
+/// Late keys score far above the first block's: enough to overflow F16 weights, and then F32 ones.
+pub fn rising_scores(lab: &mut Lab) -> Result<()> {
+    for dtype in [DType::BF16, DType::F16] {
+        // Enough heads that no worker is idle, so the keys are not split.
+        let heads = lab.device.info().multiprocessors as usize;
+        let mut fixture = Fixture::new(lab, Problem { dtype, dim: 64, ..Problem::new([heads, heads], &[[1, 500]]) })?;
+        fixture.queries = lab.input(dtype, &[1, heads, 64], vec![1.0; heads * 64])?;
+        for height in [1.25, 2.0, 40.0] {
+            fixture.edit(lab, |side, key, row| {
+                if side == 0 && (key == 200 || key == 450) {
+                    row.fill(height);
+                }
+            })?;
+            lab.case(format!("keys of {height}"), |lab| fixture.verify(lab))?;
+        }
+    }
+    Ok(())
+}
+
 /// The oracle demands exactly 0 and -inf for rows with no keys.
 pub fn rows_without_keys(lab: &mut Lab) -> Result<()> {
     let bucket = [9, 9, 9, 9, 9, 0, 0, 0].map(|keys| [1, keys]);

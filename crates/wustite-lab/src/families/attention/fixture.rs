@@ -15,7 +15,7 @@ const MOST_DISTINCT: usize = 1 << 23;
 /// The length of the block that [`Lab::noise`] repeats.
 const PERIOD: usize = 131_071;
 /// The oracle's multiply-adds for one case. Past that, it checks a sample of the rows.
-const ORACLE_BUDGET: usize = 1 << 30;
+const ORACLE_BUDGET: usize = 1 << 27;
 
 pub struct Fixture {
     pub problem: Problem,

@@ -10,7 +10,7 @@ mod steps;
 mod table;
 mod timing;
 
-pub use self::timing::benches;
+pub use self::timing::{benches, host_us, planning_us, range_benches};
 use crate::harness::{Gate, Level};
 
 pub fn gates() -> Vec<Gate> {
@@ -33,6 +33,7 @@ pub fn gates() -> Vec<Gate> {
         Gate::device("attention/workloads", accuracy::workloads).large_only(),
         Gate::device("attention/unused-slots", edges::unused_slots),
         Gate::device("attention/very-negative-scores", edges::very_negative_scores),
+        Gate::device("attention/rising-scores", edges::rising_scores),
         Gate::device("attention/rows-without-keys", edges::rows_without_keys),
         Gate::device("attention/fused-buffer", edges::fused_buffer),
         Gate::device("attention/high-pages", edges::high_pages).large_only(),

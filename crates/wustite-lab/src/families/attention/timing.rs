@@ -1,22 +1,32 @@
 //! The attention benchmarks.
 
+use std::time::Instant;
+
 use wustite::AttentionAlgorithm;
 
 use super::accuracy::sweep_problems;
+use super::fixture::Fixture;
 use super::problem::Problem;
 use super::table::Pages;
-use crate::harness::{Bench, Lab, Measurement, Result, Workloads, copies_for};
+use crate::harness::{Bench, Lab, Measurement, Result, Workloads, copies_for, median};
+
+fn bench(suite: &str, name: String, problem: Problem) -> Bench {
+    Bench::new(suite, name, move |lab| time(lab, &problem))
+}
 
 pub fn benches(workloads: &Workloads) -> Vec<Bench> {
-    let bench = |suite: &str, name: String, problem: Problem| Bench::new(suite, name, move |lab| time(lab, &problem));
-    let rows = workloads.attention.iter();
-    let mut benches: Vec<_> =
-        rows.clone().map(|row| bench(&row.suite, row.name.clone(), Problem::of_row(row))).collect();
-    // Beyond the peers' rows, to show that the speed holds.
+    let rows = workloads.attention.iter().map(|row| bench(&row.suite, row.name.clone(), Problem::of_row(row)));
+    rows.chain(range_benches(workloads)).collect()
+}
+
+/// Variants of some rows, and seeded random batches, to show that the speed holds where the peers were not timed.
+pub fn range_benches(workloads: &Workloads) -> Vec<Bench> {
+    let (rows, mut benches) = (workloads.attention.iter(), Vec::new());
     for row in rows.filter(|row| ["b1-8k", "b64-4k", "skewed", "4x4k", "chunk+63decodes"].contains(&row.name.as_str()))
     {
         let problem = Problem::of_row(row);
         let variants = [
+            ("as-is", problem.clone()),
             ("head-64", Problem { dim: 64, ..problem.clone() }),
             ("head-256", Problem { dim: 256, ..problem.clone() }),
             ("page-1", Problem { page_size: 1, ..problem.clone() }),
@@ -28,20 +38,12 @@ pub fn benches(workloads: &Workloads) -> Vec<Bench> {
     benches.extend(sweep_problems().into_iter().enumerate().map(|(index, problem)| {
         let Problem { heads: [query_heads, kv_heads], page_size, .. } = problem;
         let (requests, tokens) = (problem.requests.len(), problem.tokens());
-        bench("sweep", format!("{index}-h{query_heads}:{kv_heads}-b{requests}-q{tokens}-p{page_size}"), problem)
+        bench("sweep", format!("{index:02}-h{query_heads}:{kv_heads}-b{requests}-q{tokens}-p{page_size}"), problem)
     }));
     benches
 }
 
 fn time(lab: &mut Lab, problem: &Problem) -> Result<Measurement> {
-    let problem = &Problem {
-        algorithm: match std::env::var("KNOB_ALGO").as_deref() {
-            Ok("w") => Some(AttentionAlgorithm::Warps),
-            Ok("g") => Some(AttentionAlgorithm::Warpgroups),
-            _ => None,
-        },
-        ..problem.clone()
-    };
     let ((bytes, flops), pages) = (problem.bytes_and_flops(), Pages::deal(problem, &mut lab.rng, 0));
     let copies = copies_for(bytes);
     let pools = lab.noises(copies, problem.dtype, &problem.pool_shape(pages.pool))?;
@@ -52,4 +54,32 @@ fn time(lab: &mut Lab, problem: &Problem) -> Result<Measurement> {
     let plan_us = lab.time(8, |s, _| attention.update(s, table.batch()?))?.us();
     let measurement = lab.time(copies, |s, copy| attention.run(s, queries.view(), &caches[copy], out.view_mut()))?;
     Ok(Measurement { plan_us: Some(plan_us), ..measurement.of(attention, bytes, flops) })
+}
+
+/// The device's time to plan 256 decodes, of even and of skewed lengths.
+pub fn planning_us(lab: &mut Lab) -> Result<[f64; 2]> {
+    let skewed: Vec<_> = (0..256).map(|index| [1, 100 + 32_768 / (1 + index * 77 % 256)]).collect();
+    let [even, skewed] = [vec![[1, 512]; 256], skewed].map(|requests| time(lab, &Problem::new([32, 8], &requests)));
+    Ok([even?, skewed?].map(|measurement| measurement.plan_us.unwrap_or(f64::NAN)))
+}
+
+/// The host's median time to issue one eager run with each algorithm, over nine bursts of a hundred.
+pub fn host_us(lab: &mut Lab) -> Result<[f64; 2]> {
+    let mut time = |algorithm| {
+        let problem = Problem { algorithm: Some(algorithm), ..Problem::new([32, 8], &[[1, 64]; 4]) };
+        let fixture = Fixture::new(lab, problem.clone())?;
+        let (mut attention, mut outputs) = (problem.spec().plan(&lab.device)?, fixture.outputs(lab)?);
+        let (table, cache) = (fixture.pages.table(&problem).upload(lab)?, problem.cache(fixture.pool.view())?);
+        let (queries, out) = (fixture.queries.view(), outputs.out.view_mut());
+        let burst = |_| {
+            lab.stream.scope(|s| {
+                attention.update(s, table.batch()?)?;
+                let started = Instant::now();
+                (0..100).try_for_each(|_| attention.run(s, queries, &cache, out))?;
+                Ok(started.elapsed().as_secs_f64() * 1e4)
+            })
+        };
+        anyhow::Ok(median(&(0..9).map(burst).collect::<wustite::Result<Vec<_>>>()?))
+    };
+    Ok([time(AttentionAlgorithm::Warps)?, time(AttentionAlgorithm::Warpgroups)?])
 }

@@ -17,6 +17,7 @@ pub fn shared_base() -> u32 {
     0
 }
 
+/// The same value, hidden from the optimiser, so that what is computed from it is not hoisted into registers.
 pub fn opaque(value: u32) -> u32 {
     value
 }
@@ -51,6 +52,14 @@ pub fn prefetch_span(address: u64, bytes: u32) {
 pub fn global_fetch_add(address: u64, value: u32) -> u32 {
     let [old, ..] = load_global(address, 4);
     store_global(address, 4, [old.wrapping_add(value); 4]);
+    old
+}
+
+pub use {load_global as load_global_relaxed, store_global as store_global_relaxed};
+
+pub fn global_take_ticket(address: u64, last: u32) -> u32 {
+    let [old, ..] = load_global(address, 4);
+    store_global(address, 4, [if old >= last { 0 } else { old + 1 }; 4]);
     old
 }
 

@@ -1,0 +1,150 @@
+//! Merging the pieces of a split tile, with no fence and no second launch.
+//!
+//! A warp that has finished its keys takes a ticket, and then writes its rows to a slot. The one with the last ticket
+//! reads all the slots until none is [`VACANT`], which cannot take long: every other ticket is held by a warp that is
+//! running and has nothing to wait for. It adds them in the order of their keys, so the bits do not depend on timing,
+//! and leaves them vacant again.
+
+use wustite_simt::math::{exp2, fma};
+use wustite_simt::{Half, warp};
+
+use super::output::{Destination, Weight};
+use super::params::Params;
+use super::softmax::finite;
+use super::work::{COUNTERS_PER_SLOT, Piece, VACANT};
+
+/// The part of a tile that one warp writes: rows `first_row`, `first_row + row_step` and so on below `end_row`.
+#[derive(Clone, Copy)]
+pub struct Share {
+    pub warp: u32,
+    pub first_row: u32,
+    pub row_step: u32,
+    pub end_row: u32,
+    pub first_chunk: u32,
+}
+
+/// Held by lane 0.
+#[derive(Clone, Copy)]
+pub struct Ticket(u32);
+
+impl Share {
+    /// Call this before writing the share, which then hides the ticket's trip to L2.
+    #[inline(always)]
+    pub fn take_ticket(&self, params: &Params, piece: &Piece) -> Ticket {
+        let counter = params.workspace.counters.offset(piece.slot * COUNTERS_PER_SLOT + self.warp);
+        let wanted = piece.split != 0 && self.first_row < piece.rows && warp::lane() == 0;
+        Ticket(if wanted { counter.take_ticket(piece.parts() - 1) + 1 } else { 0 })
+    }
+}
+
+impl Ticket {
+    #[inline(always)]
+    pub fn is_last(self, piece: &Piece) -> bool {
+        piece.split != 0 && warp::any(self.0 == piece.parts())
+    }
+}
+
+/// How a warp spreads a merge over its lanes and registers. A merge is bound by the latency of L2, so it keeps as
+/// many loads in flight as its registers allow.
+#[derive(Clone, Copy)]
+pub struct MergeShape {
+    /// For each row.
+    pub lanes: u32,
+    /// For each lane: at most 4.
+    pub chunks: usize,
+    /// Parts loaded at once: at most 16.
+    pub batch: usize,
+}
+
+impl MergeShape {
+    /// For a warp that has 16 rows of this many columns, and registers for `loads` chunks.
+    pub const fn for_rows_of(columns: u32, loads: usize) -> Self {
+        let (lanes, chunks) = if columns == 64 { (4, 2) } else { (columns / 32, 4) };
+        Self { lanes, chunks, batch: loads / chunks }
+    }
+}
+
+/// Merges a warp's share of a tile into the output.
+#[inline(always)]
+pub fn merge<H: Half, const DIM: u32>(params: &Params, piece: &Piece, share: Share, shape: MergeShape) {
+    let (mut first, end) = (share.first_row, share.end_row.min(piece.rows));
+    warp::sync();
+    while first < end {
+        let row = first + warp::lane() / shape.lanes * share.row_step;
+        merge_row::<H, DIM>(params, piece, row, row < end, share.first_chunk, shape);
+        first += 32 / shape.lanes * share.row_step;
+    }
+}
+
+#[inline(always)]
+fn merge_row<H: Half, const DIM: u32>(
+    params: &Params,
+    piece: &Piece,
+    row: u32,
+    live: bool,
+    first_chunk: u32,
+    shape: MergeShape,
+) {
+    let member = warp::lane() % shape.lanes;
+    let chunk = |index: usize| first_chunk + member + index as u32 * shape.lanes;
+    let mut weight = Weight { reference: f32::NEG_INFINITY, total: 0.0 };
+    let mut sums = [[0.0; 8]; 4];
+    let mut first = 0;
+    while first < piece.parts() {
+        let count = if live { (piece.parts() - first) as usize } else { 0 };
+        let (first_lse, first_values) = params.partial::<DIM>(piece.slot + first, row, first_chunk);
+        let lse_of = |part: usize| first_lse.offset(2 * part as u32);
+        let values_of = |part: usize, at: usize| {
+            first_values.offset(chunk(0)).offset(part as u32 * (DIM / 8)).offset(at as u32 * shape.lanes)
+        };
+        let mut lse = [f32::NEG_INFINITY; 16];
+        let mut values = [[[0; 4]; 4]; 16];
+        loop {
+            for part in 0..shape.batch {
+                if part < count {
+                    lse[part] = f32::from_bits(lse_of(part).load_relaxed());
+                    for at in 0..shape.chunks {
+                        values[part][at] = values_of(part, at).load_relaxed();
+                    }
+                }
+            }
+            let mut highest = [0; 4];
+            for part in 0..shape.batch {
+                highest[part % 4] = highest[part % 4].max(lse[part].to_bits());
+                for word in 0..4 * shape.chunks {
+                    highest[word % 4] = highest[word % 4].max(values[part][word / 4][word % 4]);
+                }
+            }
+            if !warp::any(highest[0].max(highest[1]).max(highest[2].max(highest[3])) == VACANT) {
+                break;
+            }
+        }
+        let reference = lse[..shape.batch].iter().fold(weight.reference, |top, &lse| top.max(lse));
+        let kept = exp2(weight.reference - finite(reference));
+        weight = Weight { reference, total: weight.total * kept };
+        sums[..shape.chunks].as_flattened_mut().iter_mut().for_each(|sum| *sum *= kept);
+        for part in 0..shape.batch {
+            if part < count {
+                let share = exp2(lse[part] - finite(reference));
+                weight.total += share;
+                if member == 0 {
+                    lse_of(part).store_relaxed(VACANT);
+                }
+                for at in 0..shape.chunks {
+                    values_of(part, at).store_relaxed([VACANT; 4]);
+                    for column in 0..8 {
+                        let value = H::unpack(values[part][at][column / 2])[column % 2];
+                        sums[at][column] = fma(value, share, sums[at][column]);
+                    }
+                }
+            }
+        }
+        first += shape.batch as u32;
+    }
+    if live {
+        let to = Destination::output(params, piece, row, weight, member == 0);
+        for at in 0..shape.chunks {
+            to.store::<H>(chunk(at), sums[at]);
+        }
+    }
+}
