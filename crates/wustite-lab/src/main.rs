@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 
 use clap::Parser;
-use wustite_lab::commands::{bench, folding, gates, qualify, record, report};
+use wustite_lab::commands::{attention_range, bench, folding, gates, qualify, record, report};
 
 /// Checks and times Wustite's operators.
 #[derive(Parser)]
@@ -19,6 +19,8 @@ enum Command {
     Gates(gates::Args),
     /// Time the workloads on a GPU.
     Bench(bench::Args),
+    /// Time attention between and beyond the workloads, against the card's ceilings.
+    AttentionRange(attention_range::Args),
     /// Run the engine on a GPU with graph folding off and on.
     Folding(folding::Args),
 }
@@ -31,6 +33,7 @@ fn main() -> ExitCode {
         Command::Record(args) => args.run(),
         Command::Gates(args) => args.run(),
         Command::Bench(args) => args.run(),
+        Command::AttentionRange(args) => args.run(),
         Command::Folding(args) => args.run(),
     };
     if let Err(error) = &result {

@@ -5,6 +5,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use serde::Serialize;
 
+pub mod attention_range;
 pub mod bench;
 pub mod folding;
 pub mod gates;

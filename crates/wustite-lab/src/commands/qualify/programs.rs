@@ -10,6 +10,7 @@ use crate::harness::Level;
 
 /// Scripts are found from the current folder, which is the checkout.
 const COMMANDS: &[(Level, &str, &str)] = &[
+    (Level::Performance, "attention-range", "{lab} attention-range --json {json}"),
     (Level::Graph, "folding", "{lab} folding --program {wustite} --json {json}"),
     (
         Level::Engine,
