@@ -20,11 +20,10 @@ import gemm
 import pointwise
 import step
 import torch
-from timing import Entry, Spec, best_us, ceilings, measure
+from timing import OURS, Entry, Spec, best_us, ceilings, measure, summary
 
 import wustite
 
-OURS = "wustite"
 DISTRIBUTIONS = {"torch", "nvidia-cublas", "nvidia-cudnn-cu13"}
 
 
@@ -49,10 +48,14 @@ def run(entry: Entry, baseline: ModuleType | None, by_kernel: bool) -> tuple[Spe
     """Measures and prints one row, and gives its speed-up."""
     suite, name, make = entry
     torch.manual_seed(0)
-    row = make()
-    others = {"baseline": partial(row.ours, baseline)} if baseline else row.peers
-    result = measure(row, {OURS: partial(row.ours, wustite), **others}, by_kernel)
-    wustite.check()
+    try:
+        row = make()
+        others = {"baseline": partial(row.ours, baseline)} if baseline else row.peers
+        result = measure(row, {OURS: partial(row.ours, wustite), **others}, by_kernel)
+        wustite.check()
+    except Exception as failure:
+        # One row's trouble must not cost the others their times.
+        result = {"backends": {}, "failures": {"every backend": summary(failure)}}
     times = {backend: best_us(timed) for backend, timed in result["backends"].items()}
     peers = [us for backend, us in times.items() if backend != OURS]
     speedup = min(peers) / times[OURS] if peers and OURS in times else None
@@ -86,6 +89,8 @@ def main() -> None:
     rates = ceilings()
     print(rates)
     for suite, group in groupby(entries, key=lambda entry: entry[0]):
+        # Our plans allocate from the driver, which cannot take back what PyTorch has cached.
+        torch.cuda.empty_cache()
         results = [run(entry, baseline, args.kernels) for entry in group]
         rows += [{**row, **rates} for row, _ in results]
         speedups = [speedup for _, speedup in results if speedup]

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+OURS = "wustite"
 DIM, PAGE, BF16 = 128, 16, torch.bfloat16
 COLD_BYTES, SAMPLES = 200e6, 9
 # Eager calls stop at this much device time, since long calls hide the host's time anyway.
@@ -135,8 +136,12 @@ def ceilings() -> dict[str, float]:
     }
 
 
+def summary(failure: Exception) -> str:
+    return f"{type(failure).__name__}: {failure}".partition("\n")[0][:200]
+
+
 def measure(row: Row, makers: dict[str, Callable[[], Backend]], by_kernel: bool) -> Spec:
-    """Checks every backend, and times those that pass, in one order and then in the other."""
+    """Checks every backend, and times them in one order and then in the other. Only a peer may be wrong and count."""
     backends: dict[str, Spec] = {}
     rotations, failures = {}, {}
     for name, make in makers.items():
@@ -145,12 +150,14 @@ def measure(row: Row, makers: dict[str, Callable[[], Backend]], by_kernel: bool)
             torch.cuda.synchronize()
             error = row.error(backend.call)
             if not error <= row.limit:
-                raise ValueError(f"its error is {error:.2g}, over the limit of {row.limit}")
+                failures[name] = f"its error is {error:.2g}, over the limit of {row.limit}"
+                if name == OURS:
+                    continue
             rotations[name] = Rotation(backend.call, row.copies)
-        except (RuntimeError, ValueError, TypeError) as failure:
-            failures[name] = str(failure).partition("\n")[0][:200]
+        except Exception as failure:
+            failures[name] = summary(failure)
         else:
-            backends[name] = {"orders": [], "plan_us": backend.plan_us, "error": float(f"{error:.3g}")}
+            backends[name] = {"orders": [], "plan_us": backend.plan_us, "error": round(error, 6) if error < 1 else 1}
     for name in [*rotations, *reversed(rotations)]:
         backends[name]["orders"].append(rotations[name].samples())
     for name, rotation in rotations.items():

@@ -67,7 +67,7 @@ pub struct SpeedRow {
     pub read_tb_s: f64,
     pub product_tflop_s: f64,
     pub backends: BTreeMap<String, Backend>,
-    /// Why a backend, or the whole row, has no times.
+    /// Backends that could not run or gave a wrong result. A peer with a wrong result is still timed.
     pub failures: BTreeMap<String, String>,
 }
 
@@ -80,7 +80,7 @@ pub struct Backend {
     pub eager_us: f64,
     /// Planning's time on the host, and on the device where it runs there.
     pub plan_us: BTreeMap<String, f64>,
-    /// Against the row's reference.
+    /// Against the row's reference, up to 1.
     pub error: f64,
     /// Device time by kernel, if it was asked for.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
@@ -116,7 +116,9 @@ impl SpeedRow {
         Some(floor_us / self.backends.get(OURS)?.us()).filter(|share| share.is_finite())
     }
 
+    /// Whether the times are steady, and no peer is missing that might have been faster.
     pub fn is_ranked(&self) -> bool {
-        self.contest().is_some_and(|(ours, _, peer)| ours.is_steady() && peer.is_steady())
+        self.failures.keys().all(|name| self.backends.contains_key(name))
+            && self.contest().is_some_and(|(ours, _, peer)| ours.is_steady() && peer.is_steady())
     }
 }

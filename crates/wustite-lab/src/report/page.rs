@@ -115,7 +115,7 @@ fn speed(suites: &[Suite<'_>]) -> String {
             rows,
         );
         let failures = suite.rows.iter().flat_map(|row| row.failures.iter().map(move |failure| (&row.name, failure)));
-        text += &bullets(failures.map(|(row, (backend, why))| format!("`{backend}` has no time for {row}: {why}")));
+        text += &bullets(failures.map(|(row, (backend, why))| format!("On {row}, {backend} failed: {why}")));
     }
     text
 }

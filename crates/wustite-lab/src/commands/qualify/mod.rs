@@ -27,6 +27,9 @@ pub struct Args {
     /// The `wustite` program [default: the one beside this program].
     #[arg(long, value_name = "FILE")]
     pub program: Option<PathBuf>,
+    /// How long one family may take under one sanitizer before it counts as failed.
+    #[arg(long, value_name = "SECONDS", default_value_t = 90)]
+    pub sanitizer_limit: u32,
     /// Name the parts without running them.
     #[arg(long)]
     pub list: bool,

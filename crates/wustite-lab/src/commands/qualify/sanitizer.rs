@@ -1,7 +1,7 @@
 //! The sanitizer matrix: each family's device gates under each of Compute Sanitizer's tools.
 
 use std::collections::BTreeSet;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Instant;
 
@@ -13,7 +13,7 @@ use crate::evidence::{CommandResult, Record, Results, first_line};
 use crate::families;
 use crate::harness::{Level, Outcome, Target};
 
-const TOOLS: [&str; 4] = ["memcheck", "racecheck", "synccheck", "initcheck"];
+const TOOLS: [&str; 4] = ["memcheck", "synccheck", "initcheck", "racecheck"];
 /// Gates with this in their name run another vendor's kernels. What the tools say of those is recorded, not judged.
 const VENDOR: &str = "cublaslt";
 const SHOWN_LINES: usize = 12;
@@ -37,15 +37,20 @@ struct Cell {
     outcome: Outcome,
 }
 
-fn run_cell(sanitizer: &PathBuf, tool: &str, family: &str) -> Result<Cell> {
+fn run_cell(sanitizer: &Path, seconds: u32, tool: &str, family: &str) -> Result<Cell> {
     let (started, options) = (Instant::now(), ["--tool", tool, "--error-exitcode", "1"]);
     let selection = if family == VENDOR { VENDOR.to_owned() } else { format!("{family}/ --skip {VENDOR}") };
     let arguments = format!("gates {selection} --level device --small");
-    let output =
-        Command::new(sanitizer).args(options).arg(std::env::current_exe()?).args(arguments.split(' ')).output()?;
+    // `timeout` ends the sanitizer's child too.
+    let mut command = Command::new("timeout");
+    command.args(["--kill-after=2", &seconds.to_string()]).arg(sanitizer).args(options);
+    let output = command.arg(std::env::current_exe()?).args(arguments.split(' ')).output()?;
     let text = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes)).concat();
-    let summary =
-        text.lines().rfind(|line| line.contains("SUMMARY")).unwrap_or("no summary").trim_start_matches(['=', ' ']);
+    let summary = text
+        .lines()
+        .rfind(|line| line.contains("SUMMARY"))
+        .unwrap_or(if output.status.code() == Some(124) { "out of time" } else { "no summary" })
+        .trim_start_matches(['=', ' ']);
     let (gates, findings): (Vec<_>, Vec<_>) = text.lines().partition(|line| line.starts_with("ok "));
     // Racecheck's warnings do not change its exit status.
     let clean = output.status.success() && summary.contains("SUMMARY: 0 ");
@@ -67,7 +72,7 @@ fn run_cell(sanitizer: &PathBuf, tool: &str, family: &str) -> Result<Cell> {
     Ok(Cell { command, summary: summary.to_owned(), outcome })
 }
 
-pub fn run(_: &Args, level: Level, subjects: &[String], keeper: &mut Keeper<'_>) -> Result<()> {
+pub fn run(args: &Args, level: Level, subjects: &[String], keeper: &mut Keeper<'_>) -> Result<()> {
     let (sanitizer, version) = find()?;
     let mut gates = families::gates();
     gates.retain(|gate| gate.level_on(Target::Gpu, false) == Some(Level::Device) && !gate.name.contains(VENDOR));
@@ -80,7 +85,10 @@ pub fn run(_: &Args, level: Level, subjects: &[String], keeper: &mut Keeper<'_>)
             VENDOR => TOOLS.map(|tool| (tool, VENDOR)).into(),
             tool => families.iter().map(|&family| (tool, family)).collect(),
         };
-        let cells = cells.into_par_iter().with_max_len(1).map(|(tool, family)| run_cell(&sanitizer, tool, family));
+        let cells = cells
+            .into_par_iter()
+            .with_max_len(1)
+            .map(|(tool, family)| run_cell(&sanitizer, args.sanitizer_limit, tool, family));
         let cells = cells.collect::<Result<Vec<_>>>()?;
         record.commands = cells.iter().map(|cell| cell.command.clone()).collect();
         if subject == VENDOR {

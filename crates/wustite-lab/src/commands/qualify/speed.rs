@@ -23,7 +23,8 @@ const FILES: [(&str, &str); 7] =
 const METHOD: &str = "We and the peers run in one process, on the same BF16 tensors and stream, each checked against one \
     reference. A time is the device's for one call, inside a CUDA Graph that rotates over up to 200 MB of copies of the \
     data. The backends run in one order and then in the other, and each keeps the better median of nine replays. A row \
-    is unranked if the two medians differ by over 5%, for us or for the fastest peer. Planning is timed apart. Eager \
+    is unranked if the two medians differ by over 5%, for us or for the fastest peer, or if a peer could not run. \
+    Planning is timed apart. Eager \
     time is that of up to 100 calls from Python.";
 
 const EXCLUDED: [&str; 3] = [
@@ -55,9 +56,13 @@ pub fn run(args: &Args, level: Level, suites: &[String], keeper: &mut Keeper<'_>
     let status = status.with_context(|| format!("cannot start {}; see --python", args.python.display()))?;
     let text = std::fs::read(&results).with_context(|| format!("the benchmarks gave no times ({status})"))?;
     let Times { tools, rows } = serde_json::from_slice(&text)?;
+    let mut missing = Vec::new();
     for suite in suites {
         let rows: Vec<_> = rows.iter().filter(|row| row.suite == *suite).cloned().collect();
-        ensure!(!rows.is_empty(), "the benchmarks stopped before the end of `{suite}` ({status})");
+        if rows.is_empty() {
+            missing.push(suite);
+            continue;
+        }
         keeper.keep(Record {
             subject: suite.clone(),
             tools: tools.clone(),
@@ -69,5 +74,6 @@ pub fn run(args: &Args, level: Level, suites: &[String], keeper: &mut Keeper<'_>
             ..record.clone()
         })?;
     }
+    ensure!(missing.is_empty(), "the benchmarks stopped without finishing {missing:?} ({status})");
     Ok(())
 }
