@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from program import SMOL, generate
-from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 CLEAR_MARGIN = 0.5
 SPEED_TOKENS = 64
@@ -45,14 +45,12 @@ def tokens_agree(program: str, name: str, model: Any, tokenizer: Any) -> bool:
 
 
 def decode_speed(model: Any, ids: list[int]) -> float:
-    cache = DynamicCache(config=model.config)
-    output = model(torch.tensor([ids]), cache=cache)
-    start = time.perf_counter()
-    for _ in range(SPEED_TOKENS):
-        output = model(output.logits[:, -1:].argmax(-1), cache=cache)
-    seconds = time.perf_counter() - start
-    assert cache.get_seq_length() == len(ids) + SPEED_TOKENS
-    return SPEED_TOKENS / seconds
+    def seconds(tokens: int) -> float:
+        start = time.perf_counter()
+        model.generate(torch.tensor([ids]), do_sample=False, min_new_tokens=tokens, max_new_tokens=tokens)
+        return time.perf_counter() - start
+
+    return SPEED_TOKENS / (seconds(SPEED_TOKENS + 1) - seconds(1))
 
 
 def is_as_fast(program: str, name: str, fp32: Any, tokenizer: Any) -> bool:
