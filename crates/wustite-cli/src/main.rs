@@ -4,6 +4,7 @@ mod bench;
 mod doctor;
 mod generate;
 mod output;
+mod serve;
 mod setup;
 
 use std::io;
@@ -17,7 +18,9 @@ use clap::Parser;
 enum Command {
     /// Continue a prompt, or answer it with --chat
     Generate(generate::Args),
-    /// Measure throughput and latency on random prompts
+    /// Serve a model through an OpenAI-compatible HTTP API
+    Serve(serve::Args),
+    /// Measure throughput and latency on random prompts, here or on a server
     Bench(bench::Args),
     /// Report the driver, the GPUs, cuBLASLt and the kernels that would run
     Doctor,
@@ -26,6 +29,7 @@ enum Command {
 fn main() -> ExitCode {
     let result = match Command::parse() {
         Command::Generate(args) => generate::run(&args),
+        Command::Serve(args) => serve::run(&args),
         Command::Bench(args) => bench::run(&args),
         Command::Doctor => doctor::run(),
     };

@@ -3,16 +3,19 @@
 use std::path::Path;
 use std::str::FromStr;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
+use serde_json::{Value, json};
 use wustite::Device;
 use wustite::graph::Folding;
 use wustite_engine::{Checkpoint, Download, Options, Sampling};
 
+pub const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
+
 #[derive(clap::Args)]
 pub struct ModelArgs {
     /// A Hugging Face id or a folder
-    #[arg(long, value_name = "ID|DIR", default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
+    #[arg(long, value_name = "ID|DIR", default_value = DEFAULT_MODEL)]
     pub model: String,
     /// Where to run; auto takes the first GPU if there is one
     #[arg(long, value_name = "auto|cpu|cuda[:N]", default_value = "auto")]
@@ -77,13 +80,13 @@ impl ModelArgs {
         Ok(Checkpoint::find(&self.model, show)?)
     }
 
+    pub fn is_random(&self, asked: bool) -> bool {
+        asked || Path::new(&self.model).is_file()
+    }
+
     /// As [`Self::checkpoint`], but with seeded random weights if asked, or if the model is a lone config file.
     pub fn checkpoint_or_random(&self, random: bool, seed: u64) -> Result<Checkpoint> {
-        if random || Path::new(&self.model).is_file() {
-            Ok(Checkpoint::random(&self.model, seed)?)
-        } else {
-            self.checkpoint()
-        }
+        if self.is_random(random) { Ok(Checkpoint::random(&self.model, seed)?) } else { self.checkpoint() }
     }
 }
 
@@ -94,6 +97,21 @@ pub fn describe(device: &Device) -> String {
         Some(set) => format!("{device} ({}, {set} kernels)", info.name),
         None => format!("{device} ({} threads)", info.multiprocessors),
     }
+}
+
+/// The key from a flag, or else from the environment, where other users cannot see it.
+pub fn api_key(flag: Option<&str>) -> Result<Option<String>> {
+    let from_environment = || Some(std::env::var_os("WUSTITE_API_KEY")?.to_string_lossy().into_owned());
+    let Some(key) = flag.map(str::to_owned).or_else(from_environment) else { return Ok(None) };
+    let key = key.trim();
+    ensure!(!key.is_empty(), "the API key is empty; to have none, leave out --api-key and unset WUSTITE_API_KEY");
+    ensure!(key.bytes().all(|byte| byte.is_ascii_graphic()), "the API key must be printable ASCII, with no spaces");
+    Ok(Some(key.to_owned()))
+}
+
+/// Lifts the usual soft limit of 1,024 open files, where the system allows it.
+pub fn allow_many_connections() {
+    _ = rlimit::increase_nofile_limit(1 << 16);
 }
 
 #[derive(clap::Args)]
@@ -188,5 +206,15 @@ impl SamplingArgs {
         sampling = self.top_k.map_or(sampling, |value| sampling.top_k(value));
         sampling = self.top_p.map_or(sampling, |value| sampling.top_p(value));
         self.min_p.map_or(sampling, |value| sampling.min_p(value))
+    }
+
+    /// Asks a server for what [`Self::apply`] makes of greedy sampling.
+    pub fn write_to(&self, body: &mut Value) {
+        let filters = [("top_k", json!(self.top_k)), ("top_p", json!(self.top_p)), ("min_p", json!(self.min_p))];
+        body["temperature"] = json!(self.temperature.unwrap_or(0.0));
+        for (name, value) in filters.into_iter().filter(|(_, value)| !value.is_null()) {
+            body[name] = value;
+            body["temperature"] = json!(self.temperature.unwrap_or(1.0));
+        }
     }
 }

@@ -1,7 +1,9 @@
 //! `wustite bench`.
 
 mod bare_step;
+mod client;
 mod local;
+mod remote;
 mod report;
 
 use std::num::NonZeroUsize;
@@ -27,7 +29,7 @@ pub struct Args {
     /// Send the next requests only once all the open ones have ended
     #[arg(long)]
     waves: bool,
-    /// Requests in all [default: 4 times the concurrency]
+    /// Requests in all [default: 4 times the concurrency, or 30 times the rate]
     #[arg(long, value_name = "N")]
     num_prompts: Option<NonZeroUsize>,
     /// Tokens in each prompt; with --bare-step, the context length
@@ -55,10 +57,16 @@ pub struct Args {
     sampling: SamplingArgs,
     #[command(flatten)]
     engine: EngineArgs,
+    #[command(flatten)]
+    server: remote::ServerArgs,
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    if args.bare_step.is_empty() { local::run(args) } else { bare_step::run(args) }
+    match &args.server.url {
+        Some(url) => remote::run(args, url),
+        None if args.bare_step.is_empty() => local::run(args),
+        None => bare_step::run(args),
+    }
 }
 
 /// One request of the workload.
@@ -73,7 +81,9 @@ impl Args {
         let (input, most) = (self.input_len.get(), self.output_len.get());
         let least = self.min_output_len.map_or(most, NonZeroUsize::get);
         ensure!(least <= most, "--min-output-len ({least}) is more than --output-len ({most})");
-        let count = self.num_prompts.map_or(self.concurrency.get().saturating_mul(4), NonZeroUsize::get);
+        let at_rate = self.server.rate.map(|rate| (rate * 30.0).ceil() as usize);
+        let usual = at_rate.unwrap_or(self.concurrency.get().saturating_mul(4));
+        let count = self.num_prompts.map_or(usual, NonZeroUsize::get);
         ensure!(
             count.saturating_mul(input.saturating_add(most).max(128)) <= MAX_WORKLOAD_TOKENS,
             "{count} requests of this length are beyond the limit of {MAX_WORKLOAD_TOKENS} tokens in a run"

@@ -57,6 +57,19 @@ impl Tokenizer {
         self.0.tokenizer.decode(&[id], false).map_err(|error| self.error(error))
     }
 
+    /// The bytes that one token stands for, which may be part of a character.
+    pub fn token_bytes(&self, id: u32) -> Result<Vec<u8>> {
+        let (text, piece) = (self.token_text(id)?, self.0.tokenizer.id_to_token(id).unwrap_or_default());
+        let fallback = piece.strip_prefix("<0x").and_then(|hex| u8::from_str_radix(hex.strip_suffix('>')?, 16).ok());
+        let bytes = match fallback {
+            Some(byte) => Some(vec![byte]),
+            None if text.contains(char::REPLACEMENT_CHARACTER) => piece.chars().map(byte_level_byte).collect(),
+            // A SentencePiece decoder strips the space from a text's first token.
+            None => piece.starts_with('▁').then(|| piece.replace('▁', " ").into_bytes()),
+        };
+        Ok(bytes.unwrap_or_else(|| text.into_bytes()))
+    }
+
     /// Starts turning the tokens that follow `prompt` into text.
     pub fn detokenizer(&self, prompt: &[u32]) -> Detokenizer {
         Detokenizer::new(self.clone(), prompt)
@@ -70,6 +83,12 @@ impl Tokenizer {
     fn error(&self, error: tokenizers::Error) -> Error {
         Error::file(&self.0.folder.join(TOKENIZER), error)
     }
+}
+
+/// Byte-level BPE writes a printable Latin-1 byte as itself, and the others in order from U+0100.
+fn byte_level_byte(symbol: char) -> Option<u8> {
+    let mut unprintable = (0..=0x20).chain(0x7f..=0xa0).chain([0xad]);
+    u8::try_from(symbol).ok().or_else(|| unprintable.nth(symbol as usize - 0x100))
 }
 
 impl std::fmt::Debug for Tokenizer {
