@@ -24,6 +24,7 @@ pub struct Client {
 
 impl Client {
     /// `url` may come with or without its scheme, its `/v1` and a route.
+    #[allow(deprecated, reason = "the same provider as the engine uses for downloads")]
     pub fn new(url: &str, key: Option<String>, timeout: Duration, connections: usize) -> Self {
         let tls = TlsConfig::builder()
             .root_certs(RootCerts::PlatformVerifier)

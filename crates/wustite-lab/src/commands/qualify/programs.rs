@@ -18,6 +18,7 @@ const COMMANDS: &[(Level, &str, &str)] = &[
         "{python} tools/reference/logits.py {wustite} families tools/shapes/qwen3-0.6b.json --device cuda --json {json}",
     ),
     (Level::Engine, "transformers", "{python} bindings/python/qualify.py --json {json}"),
+    (Level::Serving, "load", "{python} tools/serving/load.py {wustite} tools/shapes/qwen3-8b.json --json {json}"),
 ];
 
 pub fn stages() -> impl Iterator<Item = Stage> {

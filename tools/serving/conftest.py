@@ -1,0 +1,37 @@
+"""These tests run the program that $WUSTITE names, on the CPU, with SmolLM2 unless they need no real text."""
+
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import openai
+import pytest
+from launch import SMOL, Server, serve
+
+
+@pytest.fixture(scope="session")
+def program() -> str:
+    return os.environ.get("WUSTITE", str(Path(__file__).parents[2] / "target/debug/wustite"))
+
+
+@pytest.fixture(scope="session")
+def server(program: str) -> Iterator[Server]:
+    with serve(program, "--model", SMOL, "--device", "cpu", "--kv-cache-tokens", 8192) as server:
+        yield server
+
+
+@pytest.fixture
+def client(server: Server) -> Iterator[openai.OpenAI]:
+    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0) as client:
+        yield client
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory: pytest.TempPathFactory) -> list[str]:
+    """Flags for a model of random weights that gives thousands of tokens a second."""
+    config = tmp_path_factory.mktemp("tiny") / "config.json"
+    widths = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 1, "head_dim": 16}
+    sizes = {"num_hidden_layers": 1, "vocab_size": 256, "max_position_embeddings": 1 << 17}
+    config.write_text(json.dumps({"model_type": "llama", **widths, **sizes}))
+    return ["--model", str(config), "--device", "cpu", "--served-model-name", "tiny", "--max-num-seqs", "8"]
