@@ -20,9 +20,12 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let engines_pool = Tensor::zeros(&device, DType::BF16, &[PAGES, 2, 1, PAGE_SIZE, HEAD_DIM])?;
     let (handle, address) = (engines_stream.as_raw(), engines_pool.view().address());
 
-    // SAFETY: the engine's stream outlives this one.
-    let mut stream =
-        if device.is_cpu() { Stream::new(&device)? } else { unsafe { Stream::from_raw(&device, handle)? } };
+    let mut stream = if device.is_cpu() {
+        Stream::new(&device)?
+    } else {
+        // SAFETY: the engine's stream outlives this one.
+        unsafe { Stream::from_raw(&device, handle)? }
+    };
     let page = PAGE_SIZE * HEAD_DIM;
     let (shape, strides) = ([2, PAGES, PAGE_SIZE, 1, HEAD_DIM], [page, 2 * page, HEAD_DIM, page, 1]);
     // SAFETY: the pool outlives the graph, and the engine uses it only on that stream.

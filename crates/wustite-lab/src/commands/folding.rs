@@ -101,21 +101,51 @@ impl Args {
     fn run_all(&self, folder: &Path) -> Result<Vec<Run>> {
         std::fs::write(folder.join("config.json"), MODEL)?;
         println!("workload   launches mode    executables probes updates replays  MiB  capture ms  TPOT ms  tokens");
-        let workloads = &WORKLOADS[..if self.quick { 1 } else { WORKLOADS.len() }];
-        let cells = |&workload| MODES.into_iter().flat_map(move |mode| ROUTES.map(|route| (workload, route, mode)));
-        let all = [(WORKLOADS[0], DEFAULT, DEFAULT)].into_iter().chain(workloads.iter().flat_map(cells));
-        all.map(|(workload, route, mode)| self.bench(folder, workload, route, mode).inspect(|run| println!("{run}")))
-            .collect()
+        let cells = || MODES.into_iter().flat_map(|mode| ROUTES.map(|route| (route, mode)));
+        let mut runs = Vec::new();
+        let mut keep = |run: Result<Run>| run.inspect(|run| println!("{run}")).map(|run| runs.push(run));
+        for (route, mode) in [(DEFAULT, DEFAULT)].into_iter().chain(cells()) {
+            keep(self.bench(folder, 0, WORKLOADS[0], route, mode))?;
+        }
+        if self.quick {
+            return Ok(runs);
+        }
+        println!("The rest share the GPU, so only their tokens and counts mean anything.");
+        for &workload in &WORKLOADS[1..] {
+            std::thread::scope(|threads| {
+                let start =
+                    |(index, (route, mode))| threads.spawn(move || self.bench(folder, index, workload, route, mode));
+                let started: Vec<_> = cells().enumerate().map(start).collect();
+                started
+                    .into_iter()
+                    .try_for_each(|thread| keep(thread.join().expect("running a program does not panic")))
+            })?;
+        }
+        Ok(runs)
     }
 
-    fn bench(&self, folder: &Path, (workload, flags): (&str, &str), route: &str, mode: &str) -> Result<Run> {
-        let [config, ids, report] = ["config.json", "ids.json", "report.json"].map(|name| folder.join(name));
+    /// Runs that go on at the same time have different indices.
+    fn bench(
+        &self,
+        folder: &Path,
+        index: usize,
+        (workload, flags): (&str, &str),
+        route: &str,
+        mode: &str,
+    ) -> Result<Run> {
+        let [ids, report] = ["ids", "report"].map(|name| folder.join(format!("{name}-{index}.json")));
         let mut command = Command::new(&self.program);
         command.arg("bench").args(flags.split(' ')).args(COMMON.split(' '));
         if route != DEFAULT {
             command.args(["--graph-launches", route, "--graph-dedup", mode]);
         }
-        command.arg("--model").arg(config).arg("--output-token-ids").arg(&ids).arg("--json").arg(&report);
+        command
+            .arg("--model")
+            .arg(folder.join("config.json"))
+            .arg("--output-token-ids")
+            .arg(&ids)
+            .arg("--json")
+            .arg(&report);
         let output = command.output().with_context(|| format!("cannot run {}", self.program.display()))?;
         ensure!(output.status.success(), "{command:?} failed: {}", String::from_utf8_lossy(&output.stderr));
 

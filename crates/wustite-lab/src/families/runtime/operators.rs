@@ -46,9 +46,9 @@ fn part<'a>(bytes: View<'a>, start: usize, dtype: DType, shape: &[usize]) -> wus
 }
 
 /// One call. It calls its last argument just before the kernels that must wait for new inputs.
-type Call = Box<dyn FnMut(&mut Scope<'_>, Inputs<'_>, View<'_>, &dyn Fn()) -> wustite::Result<()>>;
+type Call<'a> = dyn FnMut(&mut Scope<'_>, Inputs<'_>, View<'_>, &dyn Fn()) -> wustite::Result<()> + 'a;
 
-fn calls(lab: &mut Lab) -> Result<Vec<(&'static str, Call)>> {
+fn calls(lab: &mut Lab) -> Result<Vec<(&'static str, Box<Call<'static>>)>> {
     let device = &lab.device;
     let norm = RmsNormSpec::new(DTYPE, 128).plan(device)?;
     let activation = GatedActivationSpec::new(DTYPE, Activation::Silu).plan(device)?;
@@ -65,7 +65,7 @@ fn calls(lab: &mut Lab) -> Result<Vec<(&'static str, Call)>> {
     let merge = StateMergeSpec::new(DTYPE, 64).plan(device)?;
     let counts = lab.vector(&[1])?;
 
-    let calls: [(&str, Call); _] = [
+    let calls: [(&str, Box<Call<'static>>); _] = [
         (
             "norm",
             Box::new(move |s, inputs, out, produce| {
@@ -153,7 +153,7 @@ fn calls(lab: &mut Lab) -> Result<Vec<(&'static str, Call)>> {
 }
 
 /// The update must wait for its metadata, and then the run for its queries and its cache.
-fn attend(mut attention: Attention) -> Call {
+fn attend(mut attention: Attention) -> Box<Call<'static>> {
     Box::new(move |s, inputs, out, produce| {
         produce();
         let (table, lengths) = (inputs.integers(0, 2)?.reshape(&[1, 2])?, inputs.integers(20, 1)?);
@@ -196,31 +196,29 @@ pub fn early_producer(lab: &mut Lab) -> Result<()> {
     let versions = [Inputs::bytes(lab, 0)?, Inputs::bytes(lab, 1)?];
     let mut inputs = Inputs::bytes(lab, 0)?;
     let mut outputs = Tensor::zeros(&lab.device, DType::U8, &[ROUNDS, OUTPUT_BYTES])?;
-    let mut stale_rounds =
-        |lab: &mut Lab, call: &mut dyn FnMut(&mut Scope<'_>, Inputs<'_>, View<'_>, &dyn Fn()) -> _| {
-            let (inputs, rows) = (inputs.view_mut(), outputs.view_mut());
-            lab.stream.scope(|s| {
-                s.fill_bytes(rows, 0)?;
-                (0..ROUNDS).try_for_each(|round| {
-                    let (version, out) = (versions[round % 2].view(), rows.select(0, round)?);
-                    // The first two rounds are the reference: a copy lets nothing start early.
-                    if round < 2 {
-                        s.copy(version, inputs)?;
-                        return call(s, Inputs(inputs), out, &|| ());
-                    }
-                    let producer =
-                        Kernel::late_copy(inputs.address(), version.address(), INPUT_BYTES, Duration::from_micros(12));
-                    // SAFETY: this scope holds both buffers, and the kernel runs on its stream.
-                    call(s, Inputs(inputs), out, &|| {
-                        unsafe { foreign.launch(producer) }.expect("the producer launches")
-                    })
-                })
-            })?;
-            let bytes = outputs.to_vec::<u8>()?;
-            let rounds: Vec<_> = bytes.chunks(OUTPUT_BYTES).collect();
-            ensure!(rounds[0] != rounds[1], "the two versions of the inputs give the same output");
-            Ok((0..ROUNDS).filter(|&round| rounds[round] != rounds[round % 2]).count())
-        };
+    let mut stale_rounds = |lab: &mut Lab, call: &mut Call<'_>| {
+        let (inputs, rows) = (inputs.view_mut(), outputs.view_mut());
+        lab.stream.scope(|s| {
+            s.fill_bytes(rows, 0)?;
+            (0..ROUNDS).try_for_each(|round| {
+                let (version, out) = (versions[round % 2].view(), rows.select(0, round)?);
+                // The first two rounds are the reference: a copy lets nothing start early.
+                if round < 2 {
+                    s.copy(version, inputs)?;
+                    return call(s, Inputs(inputs), out, &|| ());
+                }
+                let producer =
+                    Kernel::late_copy(inputs.address(), version.address(), INPUT_BYTES, Duration::from_micros(12));
+                // SAFETY: this scope holds both buffers, and the kernel runs on its stream.
+                let produce = || unsafe { foreign.launch(producer) }.expect("the producer launches");
+                call(s, Inputs(inputs), out, &produce)
+            })
+        })?;
+        let bytes = outputs.to_vec::<u8>()?;
+        let rounds: Vec<_> = bytes.chunks(OUTPUT_BYTES).collect();
+        ensure!(rounds[0] != rounds[1], "the two versions of the inputs give the same output");
+        Ok((0..ROUNDS).filter(|&round| rounds[round] != rounds[round % 2]).count())
+    };
     let careless = stale_rounds(lab, &mut |_, inputs, out, produce| {
         produce();
         let consumer = Kernel::late_copy(out.address(), inputs.0.address(), OUTPUT_BYTES, Duration::ZERO).early();
