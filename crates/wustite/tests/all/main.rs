@@ -3,4 +3,5 @@
 mod gemm;
 mod graphs;
 mod lifecycle;
+mod padded_rows;
 mod views;
