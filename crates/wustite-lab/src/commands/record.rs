@@ -35,7 +35,8 @@ impl Args {
     pub fn measure(&self) -> Result<Record> {
         let areas: &[&str] = match self.level {
             Level::Engine => &["engine", "python", "integrations"],
-            Level::Graph | Level::Serving => &["engine"],
+            Level::Graph => &["engine"],
+            Level::Serving => &["engine", "serving"],
             _ => &["gates"],
         };
         let mut record = Record::begin(self.level, &self.subject, areas, self.level != Level::Host)?;

@@ -14,6 +14,7 @@ pub const AREAS: &[(&str, &[&str])] = &[
     ("peers", &["crates/wustite-lab/peers", "crates/wustite-lab/workloads.json"]),
     ("python", &["bindings/python/src", "bindings/python/python", "bindings/python/qualify.py"]),
     ("engine", &["crates/wustite-engine/src", "crates/wustite-cli/src", "tools/reference", "tools/shapes"]),
+    ("serving", &["tools/serving"]),
     ("integrations", &["integrations"]),
     ("lockfile", &["Cargo.lock"]),
 ];
