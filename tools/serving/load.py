@@ -68,6 +68,8 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
         at = f"at concurrency {concurrency}"
         checks[f"every token arrived {at}"] = http["output_tokens"] == http["requests"] * args.output_len
         checks[f"HTTP is within 5% of the engine {at}"] = share >= LEAST_SHARE
+        for name, times in [("TTFT", http["ttft_ms"]), ("TPOT", http["tpot_ms"])]:
+            figures[f"{name} p50 / p99 {at}"] = f"{times['p50']:.2f} / {times['p99']:.2f} ms"
         figures[f"tokens/s {at}"] = round(http["output_tokens_per_second"])
         figures[f"share of the engine's throughput {at}"] = round(share, 3)
     figures["peak host MiB"] = round(host_mib)

@@ -178,6 +178,11 @@ def test_a_bad_request_is_told_why(client: openai.OpenAI, fields: dict[str, Any]
     assert refusal.value.type == "invalid_request_error" and refusal.value.param
 
 
+def test_a_reply_of_too_many_log_probabilities_must_be_streamed(client: openai.OpenAI) -> None:
+    with pytest.raises(openai.BadRequestError, match="stream it, or lower max_tokens to 97"):
+        chat(client, n=128, logprobs=True, top_logprobs=20, max_tokens=98)
+
+
 def test_harmless_spellings_change_nothing(client: openai.OpenAI, server: Server) -> None:
     defaults = {"tools": [], "presence_penalty": 0.0, "echo": False, "stop": "", "n": None, "user": "a", "new": 1}
     body = json.dumps({"prompt": COUNTING, "temperature": 0, "max_tokens": 8.0, **defaults}, indent=2)

@@ -52,8 +52,12 @@ impl Reply {
             let delta = self.next().await?;
             answers[delta.index].extend(delta);
         }
-        let choices = answers.iter().map(|answer| self.choice(answer)).collect::<ApiResult<_>>()?;
-        Ok(json_response(&self.envelope(choices, Some(self.usage()))))
+        // With log-probabilities this takes long enough to delay other clients' streams.
+        let write = move || {
+            let choices = answers.iter().map(|answer| self.choice(answer)).collect::<ApiResult<_>>()?;
+            Ok(json_response(&self.envelope(choices, Some(self.usage()))))
+        };
+        tokio::task::spawn_blocking(write).await?
     }
 
     fn into_stream(self) -> Response {

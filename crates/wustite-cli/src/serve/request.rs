@@ -15,6 +15,8 @@ use super::text::Text;
 /// The most answers to one request: `n` for each of its prompts.
 const MAX_CHOICES: usize = 128;
 const MAX_ALTERNATIVES: usize = 20;
+/// The most log-probabilities in a reply that is not streamed, and so is built in memory.
+const MAX_WHOLE_LOGPROBS: usize = 1 << 18;
 const MAX_STOPS: usize = 16;
 const MAX_STOP_BYTES: usize = 256;
 const MAX_TEMPERATURE: f64 = 2.0;
@@ -91,10 +93,11 @@ impl Model {
 
         let mut format =
             Format { api, choices, prompt_tokens: 0, logprobs: alternatives.is_some(), stream, stream_usage };
+        let longest = longest_answer(&format, alternatives, max_tokens)?;
         let mut prompts = Vec::new();
         for input in inputs {
             let ids = self.encode(input)?;
-            let max_tokens = self.answer_length(api, ids.len(), max_tokens)?;
+            let max_tokens = self.answer_length(api, ids.len(), max_tokens)?.min(longest);
             format.prompt_tokens += ids.len();
             let first = prompts.len() * samples;
             let answer = |index| Answer::new(index, self.text.decoder(&ids), stops.clone(), format.logprobs);
@@ -173,6 +176,19 @@ fn too_long(param: &'static str, message: String) -> ApiError {
 fn max_tokens(fields: &mut Fields) -> ApiResult<Option<usize>> {
     let mut read = |name| fields.read(name, "a whole number, 1 or more", |count| integer(count).filter(|&n| n > 0));
     Ok(read("max_completion_tokens")?.or(read("max_tokens")?))
+}
+
+/// The most tokens in each answer that the reply has room for.
+fn longest_answer(format: &Format, alternatives: Option<usize>, asked: Option<usize>) -> ApiResult<usize> {
+    let Some(alternatives) = alternatives.filter(|_| !format.stream) else { return Ok(usize::MAX) };
+    let longest = MAX_WHOLE_LOGPROBS / (format.choices * (alternatives + 1));
+    if asked > Some(longest) {
+        let message = format!(
+            "a reply holds up to {MAX_WHOLE_LOGPROBS} log-probabilities; stream it, or lower max_tokens to {longest}"
+        );
+        return Err(ApiError::invalid("max_tokens", message));
+    }
+    Ok(longest)
 }
 
 fn stops(fields: &mut Fields) -> ApiResult<Arc<[String]>> {

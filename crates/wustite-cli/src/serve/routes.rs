@@ -74,8 +74,7 @@ async fn generate(api: Api, State(service): Shared, request: Request) -> ApiResu
         |_| ApiError::new(StatusCode::REQUEST_TIMEOUT, format!("the body took over {BODY_PATIENCE:?} to arrive"));
     let body = timeout(BODY_PATIENCE, read_body(request)).await.map_err(late)??;
     let shared = service.clone();
-    let prepared = tokio::task::spawn_blocking(move || shared.model.prepare(api, &body)).await;
-    let (prompts, format) = prepared.map_err(|error| ApiError::internal(error.to_string()))??;
+    let (prompts, format) = tokio::task::spawn_blocking(move || shared.model.prepare(api, &body)).await??;
     let updates = service.worker.submit(prompts, arrived)?;
     Reply::new(service, format, updates).respond().await
 }
