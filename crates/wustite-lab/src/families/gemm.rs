@@ -150,7 +150,9 @@ fn fusions(lab: &mut Lab, provider: Provider) -> Result<()> {
         .sized(&[[2, 40, 128], [11, 43, 37]][..], &[[1, 3072, 1024], [11, 43, 37], [32, 1536, 576], [200, 1536, 576]]);
     for dtypes in dtypes {
         for layer in sizes.iter().flat_map(|&sizes| Layer { dtypes, ..Layer::plain(dtypes[0], sizes) }.fusions()) {
-            layer.check(lab, |spec| spec.provider(provider))?;
+            // cuBLASLt may have no one algorithm for a bias on odd rows. The planner must then find a way.
+            let forced = provider == Provider::Native || !layer.bias || layer.sizes[2].is_multiple_of(8);
+            layer.check(lab, |spec| if forced { spec.provider(provider) } else { spec })?;
         }
     }
     Ok(())
@@ -244,7 +246,7 @@ pub fn benches(workloads: &Workloads) -> Vec<Bench> {
         let shapes = workloads.gemm.models.values().flatten();
         benches.extend(shapes.map(|&[n, k]| bench("gemm", String::new(), [m, n, k], None)));
     }
-    for sizes in [[128, 4096, 4096], [512, 4096, 4096], [2048, 4096, 4096], [2048, 24576, 4096]] {
+    for sizes in [[128, 4096, 4096], [512, 4096, 4096], [512, 24576, 4096], [2048, 4096, 4096]] {
         let providers = [Provider::Native, Provider::CublasLt];
         benches.extend(providers.map(|provider| bench("tiled", format!("{provider}-"), sizes, Some(provider))));
     }

@@ -68,19 +68,24 @@ impl Cut {
     /// The cut that brings the fewest bytes to the busiest SM.
     fn best(spec: &GemmSpec, loader: Loader, info: &DeviceInfo) -> Self {
         let most = (spec.max_rows as u32).min(if loader == Loader::Unaligned { 64 } else { 128 });
-        let cuts = [128, 64, 32, 16, 8].map(|tokens| Self::with_tokens(most.min(tokens), spec, info));
-        cuts.into_iter().min_by_key(|cut| cut.rows_through_an_sm()).expect("there are cuts")
+        let cuts = [128, 64, 32, 16, 8].map(|tokens| Self::with_tokens(most.min(tokens), false, spec, info));
+        let best = cuts.into_iter().min_by_key(|cut| cut.rows_through_an_sm()).expect("there are cuts");
+        Self::with_tokens(best.tokens, true, spec, info)
     }
 
-    fn with_tokens(tokens: u32, spec: &GemmSpec, info: &DeviceInfo) -> Self {
+    fn with_tokens(tokens: u32, may_pair: bool, spec: &GemmSpec, info: &DeviceInfo) -> Self {
         let (sms, all_rows) = (info.multiprocessors as u64, spec.weight_rows() as u64);
         let token_blocks = (spec.max_rows as u64).div_ceil(tokens as u64);
         let whole_quads = |rows: u64| rows.next_multiple_of(4 * spec.halves() as u64);
         // A block of under 16 rows is no quicker, so a small matrix does not spread over every SM.
         let share = all_rows.div_ceil((sms / token_blocks).max(1)).max((all_rows / 32).min(16));
         let outgrows_ring = 2 * share * spec.inputs as u64 > 3 * SHARED_BYTES as u64 / 2;
-        // Two blocks on an SM keep memory busy while either starts or ends, but each reads the tokens.
-        let pair = token_blocks == 1 && outgrows_ring && share >= tokens.max(if tokens > 8 { 24 } else { 0 }) as u64;
+        // Two blocks on an SM keep memory busy while either starts or ends, but each reads the tokens. They also fill
+        // every place: single blocks that follow a kernel of pairs crowd onto the SMs that it leaves first.
+        let pair = may_pair
+            && token_blocks == 1
+            && outgrows_ring
+            && share >= tokens.max(if tokens > 8 { 24 } else { 0 }) as u64;
         let most = match tokens {
             ..=8 => 192,
             ..=64 if share > 256 => 64,
@@ -101,7 +106,8 @@ impl Cut {
 pub(super) fn beats_cublaslt(spec: &GemmSpec, info: &DeviceInfo) -> bool {
     let loader = Loader::choose(spec, info);
     let rows = Cut::best(spec, loader, info).rows_through_an_sm();
-    let bound_by_latency = rows <= 128 && 2 * rows * spec.inputs as u64 <= 400 << 10;
+    let most_bytes = if spec.epsilon.is_some() { 200 << 10 } else { 400 << 10 };
+    let bound_by_latency = rows <= 128 && 2 * rows * spec.inputs as u64 <= most_bytes;
     match loader {
         Loader::Tma => spec.max_rows <= if spec.gate.is_some() { 64 } else { 32 } || bound_by_latency,
         Loader::Aligned => spec.max_rows <= 8,
