@@ -11,7 +11,7 @@ use crate::{Device, Error, Result, Scope, Tensor, View};
 
 enum Product {
     Native(Box<Native>),
-    CublasLt(CublasLt),
+    CublasLt(Box<CublasLt>),
 }
 
 /// An option with a launch of its own, and the rows that pass between it and the product.
@@ -55,7 +55,7 @@ impl Pipeline {
             Product::Native(Box::new(native))
         } else {
             fused.epsilon = None;
-            Product::CublasLt(CublasLt::plan(&fused, device)?)
+            Product::CublasLt(Box::new(CublasLt::plan(&fused, device)?))
         };
 
         let rows = |width| Tensor::zeros(device, spec.dtype, &[spec.max_rows, width]);
