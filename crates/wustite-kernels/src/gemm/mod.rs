@@ -4,7 +4,7 @@
 //! the wide side of the matrix instruction and tokens on the narrow one. The host's [`Tiling`] deals the eight warps
 //! out over weight rows, tokens and depth: all over depth makes a GEMV, and none makes an ordinary tiled GEMM.
 //!
-//! A kernel is a way to fill the ring of stages (`tma` or `copies`), a [`Product`], and the epilogue.
+//! A kernel is a way to fill the ring of stages (`tma` or `copies`), a `Product`, and the epilogue.
 
 mod copies;
 pub mod entries;
