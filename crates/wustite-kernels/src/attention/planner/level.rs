@@ -60,8 +60,10 @@ impl Candidate {
     fn estimate(self, params: &PlanParams, scratch: &Scratch, tile_rows: u32) -> u32 {
         let (mut claims, mut rooms, mut longest, mut largest_gift) = (0, 0, self.level * TICKS + params.costs.piece, 0);
         let mut worker = warp::lane();
+        let load = |worker: u32| scratch.workers.offset(worker.min(params.workers.get() - 1)).load();
+        let mut upcoming = load(worker);
         while worker < params.workers.get() {
-            let tallies = scratch.workers.offset(worker).load();
+            let tallies = core::mem::replace(&mut upcoming, load(worker + 32));
             let Balance { gift, claim, room } = self.balance(params, tallies);
             (claims, rooms) = (claims + claim, rooms + room);
             (longest, largest_gift) = (longest.max(tallies[0].saturating_sub(gift * TICKS)), largest_gift.max(gift));

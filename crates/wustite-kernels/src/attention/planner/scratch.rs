@@ -149,10 +149,15 @@ impl Scratch {
 /// The first of `count` rising values that is above `value`, or `count`.
 #[inline(always)]
 pub fn first_above(count: u32, value: u32, at: impl Fn(u32) -> u32) -> u32 {
-    let (mut low, mut high) = (0, count);
-    while low < high {
-        let middle = (low + high) / 2;
-        (low, high) = if at(middle) > value { (low, middle) } else { (middle + 1, high) };
+    // Three probes at once halve the trips to shared memory. Every value before `low` is at most `value`.
+    let (mut low, mut step) = (0, 1 << (count.max(1).ilog2() & !1));
+    while step > 0 {
+        let passed = |probe: u32| {
+            let end = low + probe * step;
+            (end <= count && at(end - 1) <= value) as u32
+        };
+        low += (passed(1) + passed(2) + passed(3)) * step;
+        step /= 4;
     }
     low
 }

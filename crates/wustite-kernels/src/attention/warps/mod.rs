@@ -124,6 +124,11 @@ fn attend_piece<H: Half, const DIM: u32, const BLOCK: u32, const NARROW: bool>(
     let (keys, first_key) = if NARROW { (BLOCK / teams(DIM), role.team * (BLOCK / teams(DIM))) } else { (BLOCK, 0) };
     let mut softmax = Softmax::new(params, piece, first_row);
     let sums = &mut [[0.0; 4]; 16][..columns(DIM) as usize / 8];
+    // A product wants the two rows' words in alternate registers. Without an operation that puts them there now,
+    // ptxas moves them for every block.
+    if NARROW {
+        queries.as_flattened_mut().as_flattened_mut().iter_mut().for_each(|word| *word ^= params.zero as u32);
+    }
     let mut start = piece.start;
     let last_stage = loop {
         let stage = pipeline.next_block(params);
@@ -140,9 +145,7 @@ fn attend_piece<H: Half, const DIM: u32, const BLOCK: u32, const NARROW: bool>(
             break stage;
         }
     };
-    if following.rows != 0 {
-        *queries = load_queries::<DIM>(params, &following, role);
-    }
+    *queries = if following.rows == 0 { Queries::default() } else { load_queries::<DIM>(params, &following, role) };
     if NARROW && piece.split == 0 && piece.end <= piece.start + keys {
         // The first team had every key, so there is nothing to combine.
         if role.team == 0 {
