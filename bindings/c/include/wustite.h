@@ -224,7 +224,7 @@ const char *wustite_last_error(void);
 wustite_status wustite_stream_create(int32_t device, void *cuda_stream, struct wustite_stream **out);
 
 // Returns `WUSTITE_REJECTED`, once, if a kernel that was queued or captured on this stream has found bad metadata.
-// It does not wait: call it when a step has finished, before using its results.
+// It waits only if there is one: call it when a step has finished, before using its results.
 wustite_status wustite_stream_check(struct wustite_stream *stream);
 
 // Waits for the stream, and then does as `wustite_stream_check`.

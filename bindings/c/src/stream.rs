@@ -64,7 +64,7 @@ pub unsafe extern "C" fn wustite_stream_create(
 }
 
 /// Returns `WUSTITE_REJECTED`, once, if a kernel that was queued or captured on this stream has found bad metadata.
-/// It does not wait: call it when a step has finished, before using its results.
+/// It waits only if there is one: call it when a step has finished, before using its results.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn wustite_stream_check(stream: *mut wustite_stream) -> wustite_status {
     guard(|| {

@@ -95,7 +95,7 @@ fn take_rejection(streams: &[(usize, Stream)]) -> wustite::Result<()> {
     streams.iter().find_map(|stream| stream.1.take_rejection()).map_or(Ok(()), |rejection| Err(rejection.into()))
 }
 
-/// Raises MetadataError if work that has finished on a GPU was rejected. It does not wait.
+/// Raises MetadataError if work that has finished on a GPU was rejected. It waits only then.
 #[pyfunction]
 pub fn check() -> Result<()> {
     Ok(GPUS.iter().filter_map(OnceLock::get).try_for_each(|place| take_rejection(&lock(&place.streams)))?)

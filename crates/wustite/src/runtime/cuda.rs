@@ -323,7 +323,7 @@ impl Driver for CudaDriver {
     }
 
     unsafe fn synchronize(&self, stream: Handle) -> Result<()> {
-        bound!(self, cuStreamSynchronize(stream.raw()))
+        relaxed!(self, cuStreamSynchronize(stream.raw()))
     }
 
     unsafe fn copy(&self, stream: Handle, rows: Rows) -> Result<()> {

@@ -28,13 +28,22 @@ impl Stream {
         scope.hand_over().map(|()| value)
     }
 
-    /// A rejection that enqueued work has reported since the last was taken. Of several, one is kept. It never waits.
+    /// A rejection that enqueued work has reported since the last was taken. Of several, one is kept.
+    ///
+    /// It waits for the stream only if there is one: the kernel that found it may still be reporting, and what came
+    /// later would be taken for another step's.
     pub fn take_rejection(&self) -> Option<Rejection> {
         // SAFETY: the word is aligned host memory that lives as long as the stream. The device stores it whole.
         let report =
             unsafe { AtomicU64::from_ptr(std::ptr::with_exposed_provenance_mut(self.0.report.address as usize)) };
-        let word = if report.load(Ordering::Relaxed) == 0 { 0 } else { report.swap(0, Ordering::Relaxed) };
-        Rejection::from_status(word)
+        if report.load(Ordering::Relaxed) == 0 {
+            return None;
+        }
+        // SAFETY: the stream is alive. One that is capturing cannot be waited for, and a lost device is reported later.
+        let _ = self.device().call(|driver| unsafe {
+            driver.capturing(self.0.handle)?.map_or_else(|| driver.synchronize(self.0.handle), |_| Ok(()))
+        });
+        Rejection::from_status(report.swap(0, Ordering::Relaxed))
     }
 
     /// Waits for everything on the stream, and returns [`Stream::take_rejection`] as an error.
