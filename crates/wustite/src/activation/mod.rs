@@ -99,7 +99,7 @@ impl GatedActivation {
         };
         let blocks = chunks.div_ceil(kernel::THREADS);
         let (function, blocks) = match &self.twice {
-            Some(twice) if chunk > 1 && blocks > 4 * self.device.info().multiprocessors => (twice, blocks.div_ceil(2)),
+            Some(twice) if chunk > 1 && blocks > 16 * self.device.info().multiprocessors => (twice, blocks.div_ceil(2)),
             _ => (function, blocks),
         };
         // SAFETY: the kernel touches the elements of the three admitted views, which are aligned as it needs.
