@@ -79,30 +79,32 @@ def host_us(work: Callable[[], object]) -> float:
     return round(seconds * 1e6, 1)
 
 
+def issue(call: Call, copies: int, calls: int) -> None:
+    for index in range(calls):
+        call(index % copies)
+
+
+def eager_us(call: Call, copies: int, graph_us: float) -> float:
+    calls = int(min(EAGER_CALLS, max(3, EAGER_US // graph_us)))
+    call(0)
+    return round(elapsed_us(lambda: issue(call, copies, calls)) / calls, 2)
+
+
 class Rotation:
     """A graph of calls that walk over the copies of the data, as a model walks over its layers."""
 
     def __init__(self, call: Call, copies: int) -> None:
-        self.call, self.copies, self.calls = call, copies, max(copies, 8)
+        self.calls = max(copies, 8)
         self.graph = torch.cuda.CUDAGraph()
         self.graph.capture_begin()
         try:
-            self.issue(self.calls)
+            issue(call, copies, self.calls)
         finally:
             self.graph.capture_end()
-
-    def issue(self, calls: int) -> None:
-        for index in range(calls):
-            self.call(index % self.copies)
 
     def samples(self) -> list[float]:
         self.graph.replay()
         return [round(elapsed_us(self.graph.replay) / self.calls, 3) for _ in range(SAMPLES)]
-
-    def eager_us(self, graph_us: float) -> float:
-        calls = int(min(EAGER_CALLS, max(3, EAGER_US // graph_us)))
-        self.issue(1)
-        return round(elapsed_us(lambda: self.issue(calls)) / calls, 2)
 
     def kernels(self) -> dict[str, float]:
         """Each kernel's time for one call. One that starts early is also counted while it waits."""
@@ -143,7 +145,7 @@ def summary(failure: Exception) -> str:
 def measure(row: Row, makers: dict[str, Callable[[], Backend]], by_kernel: bool) -> Spec:
     """Checks every backend, and times them in one order and then in the other. Only a peer may be wrong and count."""
     backends: dict[str, Spec] = {}
-    rotations, failures = {}, {}
+    calls, failures = {}, {}
     for name, make in makers.items():
         try:
             backend = make()
@@ -153,17 +155,20 @@ def measure(row: Row, makers: dict[str, Callable[[], Backend]], by_kernel: bool)
                 failures[name] = f"its error is {error:.2g}, over the limit of {row.limit}"
                 if name == OURS:
                     continue
-            rotations[name] = Rotation(backend.call, row.copies)
+            first_order = Rotation(backend.call, row.copies).samples()
+            calls[name] = backend.call
         except Exception as failure:
             failures[name] = summary(failure)
         else:
-            backends[name] = {"orders": [], "plan_us": backend.plan_us, "error": round(error, 6) if error < 1 else 1}
-    for name in [*rotations, *reversed(rotations)]:
-        backends[name]["orders"].append(rotations[name].samples())
-    for name, rotation in rotations.items():
-        backends[name]["eager_us"] = rotation.eager_us(best_us(backends[name]))
+            error = round(error, 6) if error < 1 else 1
+            backends[name] = {"orders": [first_order], "plan_us": backend.plan_us, "error": error}
+    # One graph at a time, so that no backend is timed beside another's executable and memory pool.
+    for name, call in reversed(calls.items()):
+        backends[name]["orders"].append(Rotation(call, row.copies).samples())
+    for name, call in calls.items():
+        backends[name]["eager_us"] = eager_us(call, row.copies, best_us(backends[name]))
         if by_kernel:
-            backends[name]["kernels"] = rotation.kernels()
+            backends[name]["kernels"] = Rotation(call, row.copies).kernels()
     return {"bytes": row.bytes, "flops": row.flops, "backends": backends, "failures": failures}
 
 
