@@ -73,7 +73,8 @@ impl Fixture {
 
     /// Changes each key (side 0) and value (side 1) of request 0, given its side and its index.
     pub fn edit(&mut self, lab: &Lab, change: impl Fn(usize, usize, &mut [f32])) -> Result<()> {
-        let (problem, mut values) = (&self.problem, std::mem::take(&mut self.pool.values));
+        let (problem, len) = (&self.problem, self.pool.view().len());
+        let mut values: Vec<_> = self.pool.values.iter().copied().cycle().take(len).collect();
         for key in 0..self.pages.of_request[0].len() * problem.page_size {
             for (side, head) in (0..2 * problem.heads[1]).map(|at| (at % 2, at / 2)) {
                 change(side, key, &mut values[offset(problem, &self.pages, 0, side, key, head)..][..problem.dim]);
