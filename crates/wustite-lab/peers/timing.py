@@ -103,8 +103,11 @@ class Rotation:
             self.graph.capture_end()
 
     def samples(self) -> list[float]:
-        self.graph.replay()
-        return [round(elapsed_us(self.graph.replay) / self.calls, 3) for _ in range(SAMPLES)]
+        """Replays on the default stream, where most engines do."""
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.default_stream()):
+            self.graph.replay()
+            return [round(elapsed_us(self.graph.replay) / self.calls, 3) for _ in range(SAMPLES)]
 
     def kernels(self) -> dict[str, float]:
         """Each kernel's time for one call. One that starts early is also counted while it waits."""
