@@ -217,8 +217,9 @@ impl Tiles {
             let blocks = tile.blocks(params.block_shift);
             let remainder = tile.first_row > 0 && 2 * tile.rows <= 1 << self.shift;
             let cost = params.costs.piece + blocks * if remainder { params.costs.remainder_block } else { TICKS };
-            for index in first..first + run {
-                let (round, worker) = Self::seat(params, index);
+            for step in 0..run {
+                // Lanes start at different places in their runs, and so in different banks.
+                let (round, worker) = Self::seat(params, first + ((step + block::thread() / 2) & (run - 1)));
                 let tallies = scratch.workers.offset(worker).cast::<u32>();
                 tallies.fetch_add(cost);
                 if round == 0 {

@@ -5,9 +5,10 @@
 
 mod deal;
 mod level;
+mod pages;
 mod scratch;
 
-use wustite_simt::{Divisor, block, grid, warp};
+use wustite_simt::{Divisor, block, grid};
 
 use self::deal::Tiles;
 pub use self::scratch::shared_bytes;
@@ -15,7 +16,7 @@ use self::scratch::{Scratch, Tally};
 use super::params::Mask;
 use super::request::Metadata;
 use super::work::{HEADER_FLAGS, HEADER_WORDS, Workspace};
-use crate::common::status::{Code, Status};
+use crate::common::status::Status;
 
 /// Also the most workers.
 pub const THREADS: u32 = 512;
@@ -78,7 +79,7 @@ pub fn plan(params: &PlanParams) {
     grid::launch_dependents();
     deal::sort_requests(params, &scratch);
     if grid::block() > 0 {
-        copy_page_ids(params, &scratch);
+        pages::copy_page_ids(params, &scratch);
     }
     block::sync();
     let (header, faults) = (params.workspace.header, scratch.tally(Tally::Faults).load());
@@ -97,40 +98,5 @@ pub fn plan(params: &PlanParams) {
     } else {
         tiles.add_loads(params, &scratch);
         level::level(params, &scratch, &tiles);
-    }
-}
-
-/// Spreads the warps evenly over the requests.
-#[inline(always)]
-fn copy_page_ids(params: &PlanParams, scratch: &Scratch) {
-    const BATCH: u32 = 8;
-    let metadata = &params.metadata;
-    let (warps, warp) = ((grid::blocks() - 1) * WARPS, (grid::block() - 1) * WARPS + block::thread() / 32);
-    let team = wustite_simt::math::div(warps, metadata.requests).max(1);
-    let mut index = wustite_simt::math::div(warp, team);
-    let member = (warp - index * team) * 32 + warp::lane();
-    while index < metadata.requests {
-        // A bad request has been reported already.
-        if let Ok(request) = metadata.request(index, |at| at.load()) {
-            let (from, count) = metadata.pages(index, &request);
-            let mut first = member;
-            while first < count {
-                let at = |step: usize| first + step as u32 * 32 * team;
-                let mut ids = [0; BATCH as usize];
-                for (step, id) in ids.iter_mut().enumerate() {
-                    *id = from.offset(at(step).min(count - 1)).load();
-                }
-                for (step, &id) in ids.iter().enumerate() {
-                    if id as u32 >= metadata.pool_pages {
-                        params.status.report(Code::PageId, index, id);
-                        scratch.tally(Tally::Faults).fetch_max(1);
-                    } else if at(step) < count {
-                        params.workspace.page_ids.offset(request.first_page + at(step)).store(id as u32);
-                    }
-                }
-                first += BATCH * 32 * team;
-            }
-        }
-        index += warps;
     }
 }

@@ -29,7 +29,11 @@ pub fn metadata(lab: &mut Lab) -> Result<()> {
     let decode = Problem { dim: 64, ..Problem::new([2, 1], &[[1, 20], [1, 40], [1, 5]]) };
     let prefill = Problem { requests: vec![[20, 20], [3, 40], [1, 5]], ..decode.clone() };
     let table = Problem { form: Form::Table, ..decode.clone() };
+    // Request 35 is in the planning kernel's second group, and its 600 page ids are three runs.
+    let requests = (0..40).map(|index| [1, if index == 35 { 600 } else { 1 }]).collect();
+    let distant = Problem { requests, page_size: 1, ..decode.clone() };
     let cases = [
+        (distant, &[(PAGE_IDS, 35 + 599, 640, Kind::PageId, 35), (PAGE_IDS, 638, -1, Kind::PageId, 39)][..]),
         (decode, &CSR_FAULTS[..]),
         (prefill.clone(), &CSR_FAULTS[..3]),
         (table, &TABLE_FAULTS),
