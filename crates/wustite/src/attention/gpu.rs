@@ -6,33 +6,30 @@ use std::sync::Arc;
 use wustite_kernels::attention::params::{Heads, Params};
 use wustite_kernels::attention::planner::{self, PlanParams};
 use wustite_kernels::attention::request::Metadata;
-use wustite_kernels::attention::warpgroups::{BOX_KEYS, MappedParams};
+use wustite_kernels::attention::warpgroups::MappedParams;
 use wustite_kernels::attention::work::VACANT;
 use wustite_kernels::attention::{self as kernels};
 use wustite_kernels::common::status::Status;
-use wustite_simt::tma::{MapLayout, TensorMap};
 use wustite_simt::{Divisor, Global};
 
+use super::maps::Maps;
 use super::schedule::Schedule;
 use super::{Arguments, AttentionAlgorithm, AttentionSpec};
 use crate::rows::MAX_COUNT;
 use crate::runtime::Function;
-use crate::{DType, Device, Error, Result, Scope, Stream, Tensor};
-
-/// The driver's limit on a tensor map's strides.
-const MAX_MAP_STRIDE: u64 = 1 << 40;
+use crate::{DType, Error, Result, Scope, Stream, Tensor};
 
 #[derive(Debug)]
-pub(super) enum WorkKernel {
+enum WorkKernel {
     Warps(Function<Params>),
-    Warpgroups(Function<MappedParams>),
+    Warpgroups(Function<MappedParams>, Maps),
 }
 
 #[derive(Debug)]
 pub(super) struct Gpu {
     pub schedule: Schedule,
     planner: Function<PlanParams>,
-    pub work: WorkKernel,
+    work: WorkKernel,
 }
 
 impl Gpu {
@@ -66,7 +63,7 @@ impl Gpu {
         let work = match schedule.algorithm {
             AttentionAlgorithm::Warps => WorkKernel::Warps(device.function(warps, schedule.shared_bytes)?),
             AttentionAlgorithm::Warpgroups => {
-                WorkKernel::Warpgroups(device.function(warpgroups, schedule.shared_bytes)?)
+                WorkKernel::Warpgroups(device.function(warpgroups, schedule.shared_bytes)?, Maps::default())
             }
         };
         let planning_bytes = planner::shared_bytes(schedule.workers, spec.max_requests as u32);
@@ -106,7 +103,7 @@ impl Gpu {
     /// # Safety
     /// The arguments and this plan's workspace are admitted, and the arguments have the spec's shapes.
     pub unsafe fn run(
-        &self,
+        &mut self,
         scope: &mut Scope<'_>,
         spec: &AttentionSpec,
         workspace: Global<u8>,
@@ -141,32 +138,14 @@ impl Gpu {
         // SAFETY: the kernels follow only what the planning kernel checked, and do nothing unless `tokens` and
         // `pool_pages` cover what it checked against.
         unsafe {
-            match &self.work {
+            match &mut self.work {
                 WorkKernel::Warps(function) => scope.launch(function, grid, &params),
-                WorkKernel::Warpgroups(function) => {
-                    let maps = tensor_maps(scope.device(), spec, &params)?;
+                WorkKernel::Warpgroups(function, maps) => {
+                    let maps = maps.get(scope.device(), spec, &params)?;
                     let all = MappedParams { maps: maps.unwrap_or_default(), params, mapped: maps.is_some().into() };
                     scope.launch(function, grid, &all)
                 }
             }
         }
     }
-}
-
-/// The maps of the keys and of the values, if whole boxes fit in the pages.
-fn tensor_maps(device: &Device, spec: &AttentionSpec, params: &Params) -> Result<Option<[TensorMap; 2]>> {
-    let pool = u64::from(params.pool_pages);
-    let (tokens, pages) = spec.page_size.map_or((pool, 1), |size| (size as u64, pool));
-    let sizes = [spec.head_dim as u64, tokens, spec.kv_heads as u64, pages];
-    let strides = [params.keys.token_stride, params.keys.head_stride, params.page_stride];
-    // A dimension of one element may have any stride, but the driver checks it all the same.
-    let strides = std::array::from_fn(|dim| if sizes[dim + 1] > 1 { strides[dim] } else { 2 * sizes[0] });
-    let boxes_fit = spec.page_size.map_or(tokens >= BOX_KEYS.into(), |size| size.is_multiple_of(BOX_KEYS as usize));
-    if !boxes_fit || pool == 0 || strides.iter().any(|stride| !(1..MAX_MAP_STRIDE).contains(stride)) {
-        return Ok(None);
-    }
-    let encode = |base: Global<u8>| {
-        device.tensor_map(&MapLayout { address: base.address(), sizes, strides, box_sizes: [64, BOX_KEYS, 1, 1] })
-    };
-    Ok(Some([encode(params.keys.base)?, encode(params.values)?]))
 }

@@ -3,6 +3,7 @@
 mod batch;
 mod cpu;
 mod gpu;
+mod maps;
 mod schedule;
 mod spec;
 mod states;
@@ -174,7 +175,7 @@ impl Attention {
                 format!("has {} tokens, but the step has {tokens}", arguments.tokens),
             ));
         }
-        match &self.backend {
+        match &mut self.backend {
             // SAFETY: the arguments are admitted, and were just checked against the step.
             Backend::Cpu(cpu) => unsafe { cpu.run(&self.spec, &arguments) },
             Backend::Gpu(gpu) => {

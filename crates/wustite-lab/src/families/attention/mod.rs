@@ -29,6 +29,7 @@ pub fn gates() -> Vec<Gate> {
         Gate::device("attention/shared-pages", accuracy::shared_pages),
         Gate::device("attention/options", accuracy::options),
         Gate::device("attention/many-requests", accuracy::many_requests),
+        Gate::device("attention/several-layers", steps::several_layers),
         Gate::device("attention/sweep", accuracy::sweep),
         Gate::device("attention/workloads", accuracy::workloads).large_only(),
         Gate::device("attention/unused-slots", edges::unused_slots),

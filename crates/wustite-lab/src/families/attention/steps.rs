@@ -3,7 +3,7 @@
 use wustite::{Attention, Tensor};
 
 use super::fixture::{Fixture, Outputs};
-use super::problem::{Form, Problem};
+use super::problem::{Form, Layout, Problem};
 use super::table::{LENGTHS, Pages, Table};
 use crate::harness::{Lab, Result, expect_rejection};
 
@@ -80,5 +80,23 @@ pub fn queued_steps(lab: &mut Lab) -> Result<()> {
     lengths.into_iter().zip(&outputs).try_for_each(|(keys, outputs)| {
         fixture.problem.requests = vec![[1, keys]];
         fixture.expected(lab).check(outputs, lab)
+    })
+}
+
+/// One plan runs on several caches in turn and then again, as it does over a model's layers and steps.
+pub fn several_layers(lab: &mut Lab) -> Result<()> {
+    let problem = Problem { dim: 64, ..Problem::new([2, 2], &[[40, 70]]) };
+    let mut first = Fixture::new(lab, problem.clone())?;
+    let others = [Layout::Nhd, Layout::Hnd]
+        .map(|layout| Fixture::with_pages(lab, Problem { layout, ..problem.clone() }, first.pages.clone()));
+    let others = others.into_iter().collect::<Result<Vec<_>>>()?;
+    first.for_each_algorithm(lab, |lab, first| {
+        let (mut attention, mut outputs) = (first.problem.spec().plan(&lab.device)?, first.outputs(lab)?);
+        let table = first.pages.table(&problem);
+        for layer in [&*first, &others[0], &others[1]].repeat(2) {
+            lab.run(|s| layer.step(s, &mut attention, table.batch()?, &mut outputs))?;
+            layer.expected(lab).check(&outputs, lab)?;
+        }
+        Ok(())
     })
 }

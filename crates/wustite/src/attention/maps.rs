@@ -1,0 +1,62 @@
+//! The tensor maps of the caches that a plan has run on.
+
+use std::collections::HashMap;
+
+use wustite_kernels::attention::params::Params;
+use wustite_kernels::attention::warpgroups::BOX_KEYS;
+use wustite_simt::tma::{MapLayout, TensorMap};
+
+use super::AttentionSpec;
+use crate::{Device, Result};
+
+/// The driver's limit on a tensor map's strides.
+const MAX_STRIDE: u64 = 1 << 40;
+
+/// More than a model has layers. A caller whose cache moves at every step fills it, and starts again.
+const KEPT: usize = 256;
+
+/// All that the maps depend on, beside the spec. They hold no more than this, so they never go out of date.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+struct Placement {
+    addresses: [u64; 2],
+    pool: u64,
+    strides: [u64; 3],
+}
+
+/// The driver takes longer to encode a pair than the rest of a run's checks take.
+#[derive(Debug, Default)]
+pub(super) struct Maps(HashMap<Placement, Option<[TensorMap; 2]>>);
+
+impl Maps {
+    /// The maps of the keys and of the values, if whole boxes fit in the pages.
+    pub fn get(&mut self, device: &Device, spec: &AttentionSpec, params: &Params) -> Result<Option<[TensorMap; 2]>> {
+        let placement = Placement {
+            addresses: [params.keys.base.address(), params.values.address()],
+            pool: params.pool_pages.into(),
+            strides: [params.keys.token_stride, params.keys.head_stride, params.page_stride],
+        };
+        if let Some(&maps) = self.0.get(&placement) {
+            return Ok(maps);
+        }
+        if self.0.len() == KEPT {
+            self.0.clear();
+        }
+        Ok(*self.0.entry(placement).or_insert(placement.encode(device, spec)?))
+    }
+}
+
+impl Placement {
+    fn encode(self, device: &Device, spec: &AttentionSpec) -> Result<Option<[TensorMap; 2]>> {
+        let (tokens, pages) = spec.page_size.map_or((self.pool, 1), |size| (size as u64, self.pool));
+        let sizes = [spec.head_dim as u64, tokens, spec.kv_heads as u64, pages];
+        // A dimension of one element may have any stride, but the driver checks it all the same.
+        let strides = std::array::from_fn(|dim| if sizes[dim + 1] > 1 { self.strides[dim] } else { 2 * sizes[0] });
+        let boxes_fit = spec.page_size.map_or(tokens >= BOX_KEYS.into(), |size| size.is_multiple_of(BOX_KEYS as usize));
+        if !boxes_fit || self.pool == 0 || strides.iter().any(|stride| !(1..MAX_STRIDE).contains(stride)) {
+            return Ok(None);
+        }
+        let encode =
+            |address| device.tensor_map(&MapLayout { address, sizes, strides, box_sizes: [64, BOX_KEYS, 1, 1] });
+        Ok(Some([encode(self.addresses[0])?, encode(self.addresses[1])?]))
+    }
+}
