@@ -30,7 +30,10 @@ mod runner;
 mod scheduler;
 mod text;
 
-pub use checkpoint::{Checkpoint, Download, ModelConfig, read_text};
+/// Internal, with no stable API: the `wustite` program, which is pinned to this version, reads its prompts with it.
+#[doc(hidden)]
+pub use checkpoint::read_text;
+pub use checkpoint::{Checkpoint, Download, ModelConfig};
 pub use engine::Engine;
 pub use error::{Error, Result};
 pub use options::Options;

@@ -26,6 +26,7 @@ use std::fmt;
 pub use self::cublaslt::{CublasLtInfo, cublaslt};
 use self::gpu::Pipeline;
 pub use self::spec::{GemmSpec, Provider};
+#[cfg(feature = "emulator")]
 #[doc(hidden)]
 pub use self::tile::Tile;
 use crate::tensor::check::{ANY, expect_disjoint};

@@ -2,7 +2,8 @@
 
 use std::fmt;
 
-use super::{Gemm, Tile};
+use super::Gemm;
+use super::tile::Tile;
 use crate::activation::Activation;
 use crate::norm::expect_epsilon;
 use crate::rows::expect_size;
@@ -109,6 +110,7 @@ impl GemmSpec {
     }
 
     /// Forces the native kernel's tile, for this project's tests and tuning.
+    #[cfg(feature = "emulator")]
     #[doc(hidden)]
     pub fn tile(self, tile: Tile) -> Self {
         Self { tile: Some(tile), ..self.provider(Provider::Native) }
