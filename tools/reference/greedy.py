@@ -5,11 +5,14 @@ token differs where its top two logits are 0.5 or more apart, or, with --speed, 
 """
 
 import argparse
+import json
 import statistics
 import time
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
+import transformers
 from program import SMOL, generate
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -25,7 +28,13 @@ PROMPTS = [
 ]
 
 
-def tokens_agree(program: str, name: str, model: Any, tokenizer: Any) -> bool:
+class Finding(NamedTuple):
+    claim: str
+    holds: bool
+    figure: str
+
+
+def tokens_agree(program: str, name: str, model: Any, tokenizer: Any) -> Finding:
     total = equal = clear_but_different = 0
     for chat in (True, False):
         answers = generate(program, name, PROMPTS, "--device", "cpu", "--max-tokens", 64, *["--chat"] * chat).ids
@@ -40,8 +49,8 @@ def tokens_agree(program: str, name: str, model: Any, tokenizer: Any) -> bool:
             total += len(answer)
             equal += int(same.sum())
             clear_but_different += int((~same & (best.values[:, 0] - best.values[:, 1] >= CLEAR_MARGIN)).sum())
-    print(f"{equal} of {total} tokens are equal; {clear_but_different} differ at a margin of {CLEAR_MARGIN} or more")
-    return clear_but_different == 0
+    figure = f"{equal} of {total} are equal; {clear_but_different} differ at a margin of {CLEAR_MARGIN} or more"
+    return Finding("greedy tokens agree with FP32", clear_but_different == 0, figure)
 
 
 def decode_speed(model: Any, ids: list[int]) -> float:
@@ -53,7 +62,7 @@ def decode_speed(model: Any, ids: list[int]) -> float:
     return SPEED_TOKENS / (seconds(SPEED_TOKENS + 1) - seconds(1))
 
 
-def is_as_fast(program: str, name: str, fp32: Any, tokenizer: Any) -> bool:
+def is_as_fast(program: str, name: str, fp32: Any, tokenizer: Any) -> Finding:
     bf16 = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
     ids = tokenizer(PROMPTS[0])["input_ids"]
     flags = ("--device", "cpu", "--ignore-eos", "--max-tokens", SPEED_TOKENS + 1)
@@ -66,8 +75,8 @@ def is_as_fast(program: str, name: str, fp32: Any, tokenizer: Any) -> bool:
         for _ in range(3)
     ]
     ours, *theirs = (statistics.median(speeds) for speeds in zip(*rounds, strict=True))
-    print(f"decode tokens/s: wustite {ours:.1f}, transformers FP32 {theirs[0]:.1f}, BF16 {theirs[1]:.1f}")
-    return bool(ours >= max(theirs))
+    figure = f"{ours:.0f} tokens/s; transformers {theirs[0]:.0f} in FP32 and {theirs[1]:.0f} in BF16"
+    return Finding("decode is as fast as in transformers", bool(ours >= max(theirs)), figure)
 
 
 def main() -> None:
@@ -75,13 +84,20 @@ def main() -> None:
     parser.add_argument("program", help="the wustite program")
     parser.add_argument("--model", default=SMOL)
     parser.add_argument("--speed", action="store_true", help="also compare speed, which needs an idle machine")
+    parser.add_argument("--json", type=Path, help="write the results here too")
     args = parser.parse_args()
     torch.set_grad_enabled(False)
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     checks = [tokens_agree, is_as_fast] if args.speed else [tokens_agree]
-    passed = [check(args.program, args.model, model, tokenizer) for check in checks]
-    raise SystemExit(not all(passed))
+    findings = [check(args.program, args.model, model, tokenizer) for check in checks]
+    for claim, holds, figure in findings:
+        print(f"{'ok' if holds else 'FAILED'}: {claim}: {figure}")
+    if args.json:
+        setting = f"transformers {transformers.__version__}, with {torch.get_num_threads()} threads"
+        figures = {found.claim: found.figure for found in findings} | {"against": setting}
+        args.json.write_text(json.dumps({"checks": {f.claim: f.holds for f in findings}, "figures": figures}))
+    raise SystemExit(not all(found.holds for found in findings))
 
 
 if __name__ == "__main__":

@@ -1,15 +1,16 @@
-"""Starts `wustite serve` on a free loopback port, for the tests and the measurement in this folder."""
+"""Runs `wustite serve`, on a free loopback port, and `wustite bench`, for the tests and measurements in this folder."""
 
 import http.client
 import json
 import re
 import subprocess
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -80,3 +81,19 @@ def serve(program: str, *flags: str | int | Path) -> Iterator[Server]:
             raise RuntimeError(f"the server did not start: {said}")
         finally:
             process.kill()
+
+
+def bench(program: str, *flags: str | int | Path) -> Any:
+    with tempfile.TemporaryDirectory() as scratch:
+        report = Path(scratch, "report.json")
+        subprocess.run([program, "bench", *map(str, flags), "--json", str(report)], check=True)
+        return json.loads(report.read_text())
+
+
+def finish(result: dict[str, Any], path: Path | None) -> NoReturn:
+    """Writes and prints a measurement, and fails if one of its checks does."""
+    if path:
+        path.write_text(json.dumps(result, indent=1) + "\n")
+    for name, value in (result["figures"] | result["checks"]).items():
+        print(f"{name}: {value}")
+    raise SystemExit(not all(result["checks"].values()))

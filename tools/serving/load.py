@@ -6,24 +6,16 @@ The exit status is 1 if throughput over HTTP is more than 5% below the engine's,
 import argparse
 import json
 import subprocess
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from launch import serve
+from launch import bench, finish, serve
 
 LEAST_SHARE = 0.95
 REQUESTS_PER_CLIENT = 2
 LEAST_REQUESTS = 4
-
-
-def bench(program: str, *flags: str | int | Path) -> Any:
-    with tempfile.TemporaryDirectory() as scratch:
-        report = Path(scratch, "report.json")
-        subprocess.run([program, "bench", *map(str, flags), "--json", str(report)], check=True)
-        return json.loads(report.read_text())
 
 
 @contextmanager
@@ -99,12 +91,7 @@ def main() -> None:
     parser.add_argument("--output-len", type=int, default=256)
     parser.add_argument("--json", type=Path, help="write the checks, the figures and every report here")
     args = parser.parse_args()
-    result = measure(args)
-    if args.json:
-        args.json.write_text(json.dumps(result, indent=1) + "\n")
-    for name, value in (result["figures"] | result["checks"]).items():
-        print(f"{name}: {value}")
-    raise SystemExit(not all(result["checks"].values()))
+    finish(measure(args), args.json)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
 
 use super::{matches, write_json};
 use crate::families;
@@ -32,6 +33,9 @@ pub struct Args {
 struct Times {
     gpu: String,
     rows: Vec<Row>,
+    /// For the docs' table, if this becomes a record.
+    #[serde(skip_deserializing)]
+    figures: Map<String, Value>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -61,7 +65,7 @@ impl Args {
         ensure!(self.on.is_gpu(), "only a GPU can be timed");
         let others = self.against.iter().map(|path| read_times(path)).collect::<Result<Vec<_>>>()?;
         let device = self.on.open()?;
-        let mut times = Times { gpu: device.info().name.clone(), rows: Vec::new() };
+        let mut times = Times { gpu: device.info().name.clone(), rows: Vec::new(), figures: Map::new() };
         for other in others.iter().filter(|other| other.gpu != times.gpu) {
             eprintln!("warning: comparing this {} with times from another card, {}", times.gpu, other.gpu);
         }
@@ -87,6 +91,7 @@ impl Args {
                 speedups.entry(&bench.suite).or_default().push(best / us);
             }
             println!();
+            times.figures.insert(name.clone(), format!("{us:.1} µs").into());
             times.rows.push(Row { suite, name, us: [("wustite".to_owned(), us)].into(), measurement });
             self.json.iter().try_for_each(|path| write_json(path, &times))?;
         }

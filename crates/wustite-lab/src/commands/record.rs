@@ -35,6 +35,7 @@ impl Args {
     pub fn measure(&self) -> Result<Record> {
         let areas: &[&str] = match self.level {
             Level::Engine => &["engine", "python", "integrations"],
+            Level::Host => &["gates", "engine"],
             Level::Graph => &["engine"],
             Level::Serving => &["engine", "serving"],
             _ => &["gates"],

@@ -11,6 +11,7 @@ use crate::harness::Level;
 /// Scripts are found from the current folder, which is the checkout.
 const COMMANDS: &[(Level, &str, &str)] = &[
     (Level::Performance, "attention-range", "{lab} attention-range --json {json}"),
+    (Level::Performance, "gemm-prefill", "{lab} bench tiled/ --json {json}"),
     (Level::Graph, "folding", "{lab} folding --program {wustite} --json {json}"),
     (
         Level::Engine,
@@ -19,6 +20,11 @@ const COMMANDS: &[(Level, &str, &str)] = &[
     ),
     (Level::Engine, "transformers", "{python} bindings/python/qualify.py --json {json}"),
     (Level::Serving, "load", "{python} tools/serving/load.py {wustite} tools/shapes/qwen3-8b.json --json {json}"),
+    (
+        Level::Serving,
+        "steady-state",
+        "{python} tools/serving/steady.py {wustite} tools/shapes/qwen3-0.6b.json tools/shapes/qwen3-8b.json --json {json}",
+    ),
 ];
 
 pub fn stages() -> impl Iterator<Item = Stage> {
