@@ -26,6 +26,8 @@ enum Command {
 }
 
 fn main() -> ExitCode {
+    // SAFETY: no other thread runs yet. A reader that has gone, such as `head`, then ends the program with no panic.
+    unsafe { libc::signal(libc::SIGPIPE, libc::SIG_DFL) };
     wustite_lab::families::runtime::lose_device_if_asked();
     let result = match Command::parse() {
         Command::Qualify(args) => args.run(),

@@ -39,8 +39,11 @@ impl Args {
             println!("{label}: {figure}");
             figures.insert(label.to_owned(), figure.into());
         };
-        let (planning_us, host_us) = (attention::planning_us(lab)?, attention::host_us(lab)?);
-        note("Planning 256 requests, even and skewed", format!("{:.1} and {:.1} µs", planning_us[0], planning_us[1]));
+        let (planning_us, [host_us @ .., bare_us]) = (attention::planning_us(lab)?, attention::host_us(lab)?);
+        for (lengths, us) in &planning_us {
+            note(&format!("Planning 256 requests: {lengths}"), format!("{us:.1} µs"));
+        }
+        note("Host time of a bare launch by the driver", format!("{bare_us:.1} µs"));
         note("Host time of an eager run, warps and warpgroups", format!("{:.1} and {:.1} µs", host_us[0], host_us[1]));
         let bytes_per_us = (1u64 << 31) as f64 / product_us(lab, 1, 1 << 18, 1 << 12)?;
         let flops_per_us = (1u64 << 37) as f64 / product_us(lab, 1 << 12, 1 << 12, 1 << 12)?;
@@ -55,7 +58,7 @@ impl Args {
             raw.insert(name, serde_json::to_value(measurement)?);
         }
         let checks = json!({
-            "planning 256 requests takes at most 10 µs": planning_us.iter().all(|&us| us <= MOST_PLANNING_US),
+            "planning 256 requests takes at most 10 µs": planning_us.iter().all(|&(_, us)| us <= MOST_PLANNING_US),
             "an eager run takes at most 5 µs of host time": host_us.iter().all(|&us| us <= MOST_HOST_US),
         });
         let excluded = ["Speed against any peer: these rows have none."];

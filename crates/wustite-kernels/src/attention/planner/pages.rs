@@ -52,11 +52,14 @@ impl Ids {
         for (step, id) in ids.iter_mut().enumerate() {
             *id = self.from.offset(at(step).min(self.count - 1)).load();
         }
+        let is_bad = |id: i32| id as u32 >= params.metadata.pool_pages;
+        if ids.iter().fold(false, |any, &id| any | is_bad(id)) {
+            ids.into_iter().filter(|&id| is_bad(id)).for_each(|id| params.status.report(Code::PageId, index, id));
+            scratch.tally(Tally::Faults).fetch_max(1);
+            return;
+        }
         for (step, &id) in ids.iter().enumerate() {
-            if id as u32 >= params.metadata.pool_pages {
-                params.status.report(Code::PageId, index, id);
-                scratch.tally(Tally::Faults).fetch_max(1);
-            } else if at(step) < self.count {
+            if at(step) < self.count {
                 params.workspace.page_ids.offset(self.first_page + at(step)).store(id as u32);
             }
         }

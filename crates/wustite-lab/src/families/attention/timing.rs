@@ -8,6 +8,7 @@ use super::accuracy::sweep_problems;
 use super::fixture::Fixture;
 use super::problem::Problem;
 use super::table::Pages;
+use crate::families::runtime::Foreign;
 use crate::harness::{Bench, Lab, Measurement, Result, Workloads, copies_for, median};
 
 fn bench(suite: &str, name: String, problem: Problem) -> Bench {
@@ -56,15 +57,25 @@ fn time(lab: &mut Lab, problem: &Problem) -> Result<Measurement> {
     Ok(Measurement { plan_us: Some(plan_us), ..measurement.of(attention, bytes, flops) })
 }
 
-/// The device's time to plan 256 decodes, of even and of skewed lengths.
-pub fn planning_us(lab: &mut Lab) -> Result<[f64; 2]> {
+/// The device's time to plan each of several steps of 256 requests.
+pub fn planning_us(lab: &mut Lab) -> Result<Vec<(&'static str, f64)>> {
     let skewed: Vec<_> = (0..256).map(|index| [1, 100 + 32_768 / (1 + index * 77 % 256)]).collect();
-    let [even, skewed] = [vec![[1, 512]; 256], skewed].map(|requests| time(lab, &Problem::new([32, 8], &requests)));
-    Ok([even?, skewed?].map(|measurement| measurement.plan_us.unwrap_or(f64::NAN)))
+    let random: Vec<_> = (0..256).map(|_| [1, lab.rng.in_range(1..8000)]).collect();
+    let problems = [
+        ("even", Problem::new([32, 8], &[[1, 512]; 256])),
+        ("random", Problem::new([8, 1], &random)),
+        ("skewed", Problem::new([32, 8], &skewed)),
+        ("skewed, 16 KV heads", Problem::new([16, 16], &skewed)),
+        ("skewed, page size 1", Problem { page_size: 1, ..Problem::new([32, 8], &skewed) }),
+        ("skewed, with a prompt", Problem::new([32, 8], &[&[[2000, 4000]], &skewed[1..]].concat())),
+    ];
+    problems.into_iter().map(|(name, problem)| Ok((name, time(lab, &problem)?.plan_us.unwrap_or(f64::NAN)))).collect()
 }
 
-/// The host's median time to issue one eager run with each algorithm, over nine bursts of a hundred.
-pub fn host_us(lab: &mut Lab) -> Result<[f64; 2]> {
+/// The host's median time for one eager run with each algorithm, and then for a bare launch, over nine bursts.
+pub fn host_us(lab: &mut Lab) -> Result<[f64; 3]> {
+    const BURST: u32 = 100;
+    let (foreign, mut bare) = (Foreign::new(&lab.device)?, Vec::new());
     let mut time = |algorithm| {
         let problem = Problem { algorithm: Some(algorithm), ..Problem::new([32, 8], &[[1, 64]; 4]) };
         let fixture = Fixture::new(lab, problem.clone())?;
@@ -72,14 +83,16 @@ pub fn host_us(lab: &mut Lab) -> Result<[f64; 2]> {
         let (table, cache) = (fixture.pages.table(&problem).upload(lab)?, problem.cache(fixture.pool.view())?);
         let (queries, out) = (fixture.queries.view(), outputs.out.view_mut());
         let burst = |_| {
-            lab.stream.scope(|s| {
+            let each = lab.stream.scope(|s| {
                 attention.update(s, table.batch()?)?;
                 let started = Instant::now();
-                (0..100).try_for_each(|_| attention.run(s, queries, &cache, out))?;
-                Ok(started.elapsed().as_secs_f64() * 1e4)
-            })
+                (0..BURST).try_for_each(|_| attention.run(s, queries, &cache, out))?;
+                Ok(started.elapsed() / BURST)
+            })?;
+            bare.push(foreign.bare_launch_time(BURST)?.as_secs_f64() * 1e6);
+            Ok(each.as_secs_f64() * 1e6)
         };
-        anyhow::Ok(median(&(0..9).map(burst).collect::<wustite::Result<Vec<_>>>()?))
+        anyhow::Ok(median(&(0..9).map(burst).collect::<Result<Vec<_>>>()?))
     };
-    Ok([time(AttentionAlgorithm::Warps)?, time(AttentionAlgorithm::Warpgroups)?])
+    Ok([time(AttentionAlgorithm::Warps)?, time(AttentionAlgorithm::Warpgroups)?, median(&bare)])
 }

@@ -2,7 +2,7 @@
 
 use std::ffi::{CStr, c_void};
 use std::ptr::null_mut;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use cudarc::driver::sys;
 use wustite::graph::GraphRegistry;
@@ -140,6 +140,33 @@ impl Foreign {
     pub fn stall(&self, time: Duration) -> Result<()> {
         // SAFETY: the kernel touches no memory.
         unsafe { self.launch(Kernel::new(c"stall", [0, 0, time.as_nanos() as u64])) }
+    }
+
+    /// The host's time for each of `launches` of a kernel that does nothing: the least that any library can take.
+    pub fn bare_launch_time(&self, launches: u32) -> Result<Duration> {
+        let (function, mut zero) = (self.function(c"stall")?, 0u64);
+        let mut arguments = [(&raw mut zero).cast::<c_void>(); 3];
+        // SAFETY: the stream is alive, and the kernel touches no memory.
+        unsafe {
+            driver!(cuStreamSynchronize(self.stream))?;
+            let started = Instant::now();
+            for _ in 0..launches {
+                driver!(cuLaunchKernel(
+                    function,
+                    1,
+                    1,
+                    1,
+                    1,
+                    1,
+                    1,
+                    0,
+                    self.stream,
+                    arguments.as_mut_ptr(),
+                    null_mut()
+                ))?;
+            }
+            Ok(started.elapsed() / launches)
+        }
     }
 
     /// Ends the context for the whole process.

@@ -6,6 +6,7 @@ mod operators;
 mod raw_graphs;
 mod streams;
 
+pub use self::foreign::Foreign;
 pub use self::raw_graphs::{SwitchCost, switch_costs};
 pub use self::streams::lose_device_if_asked;
 use crate::harness::{Gate, Lab, Level, Result};
