@@ -2,13 +2,17 @@
 //!
 //! The query heads that share a KV head are packed into *rows*: row `r` of a request is head `r % group` of its
 //! token `r / group`. A *tile* is a run of rows for one KV head. A *piece* is a tile with a range of its keys: all of
-//! them, unless the tile is split. Each *worker*, one block of a persistent grid, follows a chain of pieces.
+//! them, unless the tile is split. Each *worker*, one block of a persistent grid, follows a chain of pieces,
+//! or draws its tiles from a counter.
 
 use wustite_simt::{Global, Shared};
 
 /// Words in the header: the tokens that the step needs, the pool's size, and each planning block's fault flag.
 pub const HEADER_WORDS: u32 = 32;
 pub const HEADER_FLAGS: u32 = 2;
+
+/// In the `next` of every worker's first piece, with the number of tiles: the later ones go to whoever is free.
+pub const DRAWN: u32 = 1 << 31;
 
 /// Each warp that holds rows of a split tile has its own tickets.
 pub const COUNTERS_PER_SLOT: u32 = 8;
@@ -28,7 +32,7 @@ pub struct Workspace {
     pub pieces: Global<Piece>,
     /// The checked copy. Null if ragged.
     pub page_ids: Global<u32>,
-    /// Zero between launches.
+    /// Zero between launches. A step that draws its tiles splits none, and draws from the first.
     pub counters: Global<u32>,
     /// For each row of each slot: the bits of one piece's base-2 log-sum-exp, once for each half of the columns.
     pub partial_lse: Global<u32>,
@@ -49,7 +53,7 @@ pub struct Piece {
     pub first_page: u32,
 
     pub kv_head: u32,
-    /// The worker's next piece, or 0.
+    /// The worker's next piece, or 0; or see [`DRAWN`].
     pub next: u32,
     /// A piece with none ends the chain too.
     pub rows: u32,

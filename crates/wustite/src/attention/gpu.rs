@@ -94,7 +94,8 @@ impl Gpu {
             narrow_shift: schedule.narrow_rows.ilog2(),
             narrow_blocks: schedule.narrow_blocks,
             invariant: spec.batch_invariant.into(),
-            unused: 0,
+            draws: (schedule.algorithm == AttentionAlgorithm::Warpgroups).into(),
+            padding: 0,
         };
         // SAFETY: the kernel checks each offset before it follows it, and the workspace is sized for the capacity.
         unsafe { scope.launch(&self.planner, [schedule.planning_blocks, 1], &params) }

@@ -66,11 +66,11 @@ impl Schedule {
         // The costs were fitted to timings of the workloads on an H200.
         let (shared_bytes, tile_rows, block_keys, costs) = match algorithm {
             AttentionAlgorithm::Warps => {
-                let costs = Costs { piece: 16, remainder_block: 16, split: 24, part: 4, least_gain: 16 };
+                let costs = Costs { piece: 16, remainder_block: 16, split: 24, part: 4 };
                 (warps::SHARED_BYTES, warps::tile_rows(dim), warps::block_keys(dim), costs)
             }
             AttentionAlgorithm::Warpgroups => {
-                let costs = Costs { piece: 14, remainder_block: 14, split: 14, part: 4, least_gain: 16 };
+                let costs = Costs { piece: 14, remainder_block: 14, split: 14, part: 4 };
                 (warpgroups::shared_bytes(dim), warpgroups::TILE_ROWS, warpgroups::block_keys(dim), costs)
             }
         };

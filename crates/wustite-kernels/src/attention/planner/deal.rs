@@ -116,7 +116,7 @@ impl Tiles {
     /// Tile number `index` as a piece, with its `next` not yet set.
     #[inline(always)]
     pub fn describe(&self, params: &PlanParams, scratch: &Scratch, index: u32) -> Piece {
-        let rank = first_above(params.metadata.requests, index, |rank| scratch.marks.offset(rank).load());
+        let [rank] = first_above(params.metadata.requests, [index], |rank| scratch.marks.offset(rank).load());
         let request = Self::request(scratch, rank);
         let (row_tiles, parts) = Self::shape(params, &request, self.shift);
         // Counted from the request's end, so that its last and longest rows come first.
@@ -150,6 +150,17 @@ impl Tiles {
         let piece = tile.cut(div(blocks * part, parts), div(blocks * (part + 1), parts), params.block_shift);
         let slot = ((rank * row_tiles + row_tile) * params.kv_heads.get() + kv_head) * FIXED_PARTS;
         Piece { slot, split: part << 16 | parts, ..piece }
+    }
+
+    /// The step's time in ticks if the workers draw their tiles, or the maximum if they cannot. Dealing is uneven
+    /// when a prompt's tiles, from long to short, fill about one round.
+    #[inline(always)]
+    pub fn time_if_drawn(&self, params: &PlanParams, scratch: &Scratch, mean_load: u32) -> u32 {
+        if params.draws == 0 || self.staggered || self.count <= 2 * params.workers.get() {
+            return u32::MAX;
+        }
+        let [_, longest_blocks] = scratch.workers.load();
+        (longest_blocks * TICKS).max(mean_load.saturating_add(scratch.tally(Tally::LastCost).load()))
     }
 
     /// The tile that a worker gets in a round, which may be past the last.
@@ -206,14 +217,31 @@ impl Tiles {
         }
     }
 
+    /// How many tiles in a row differ only in their head, and so are described once.
+    #[inline(always)]
+    fn run(params: &PlanParams) -> u32 {
+        1 << params.kv_heads.get().trailing_zeros().min(3)
+    }
+
+    /// A tile of the first round, from what [`Self::add_loads`] left.
+    #[inline(always)]
+    pub fn of_first_round(params: &PlanParams, scratch: &Scratch, index: u32) -> Piece {
+        let place = index & (Self::run(params) - 1);
+        let first = Piece::load_shared(scratch.pieces.offset(index - place));
+        let slot = if first.split == 0 { 0 } else { first.slot - place * FIXED_PARTS };
+        Piece { kv_head: first.kv_head - place, slot, ..first }
+    }
+
     /// Adds up each worker's load.
     #[inline(always)]
     pub fn add_loads(&self, params: &PlanParams, scratch: &Scratch) {
-        // Tiles that differ only in their head cost the same.
-        let run = 1 << params.kv_heads.get().trailing_zeros().min(3);
+        let run = Self::run(params);
         let (mut first, mut load) = (block::thread() * run, 0u32);
         while first < self.count {
             let tile = self.describe(params, scratch, first);
+            if first < params.workers.get() {
+                tile.store_shared(scratch.pieces.offset(first));
+            }
             let blocks = tile.blocks(params.block_shift);
             let remainder = tile.first_row > 0 && 2 * tile.rows <= 1 << self.shift;
             let cost = params.costs.piece + blocks * if remainder { params.costs.remainder_block } else { TICKS };
@@ -225,6 +253,9 @@ impl Tiles {
                 if round == 0 {
                     tallies.offset(1).store(blocks);
                 }
+            }
+            if first + run == self.count {
+                scratch.tally(Tally::LastCost).store(cost);
             }
             (first, load) = (first + THREADS * run, load.wrapping_add(cost.wrapping_mul(run)));
         }

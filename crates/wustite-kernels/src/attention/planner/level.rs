@@ -9,10 +9,13 @@ use wustite_simt::{block, warp};
 use super::deal::Tiles;
 use super::scratch::{Scratch, Tally, first_above};
 use super::{PlanParams, TICKS, WARPS};
-use crate::attention::work::Piece;
+use crate::attention::work::{DRAWN, Piece};
 
 /// Above this mean load in blocks, splitting gains nothing and the sums could overflow.
 const HIGHEST_LEVEL: u32 = 1 << 19;
+
+/// Splitting must save one part in this many.
+const LEAST_GAIN: u32 = 16;
 
 /// A way to split.
 #[derive(Clone, Copy)]
@@ -77,15 +80,11 @@ impl Candidate {
     }
 }
 
-/// The fastest way to split, unless not splitting is nearly as fast.
+/// The fastest way to split, unless the time `unsplit` is nearly as good.
 #[inline(always)]
-fn choose(params: &PlanParams, scratch: &Scratch, tiles: &Tiles, load: u32) -> Option<Candidate> {
-    let mean_load = params.workers.quotient(scratch.tally(Tally::Load).load() / 2) * 2;
-    scratch.raise(Tally::HighestLoad, load);
-    block::sync();
+fn choose(params: &PlanParams, scratch: &Scratch, tiles: &Tiles, mean_load: u32, unsplit: u32) -> Option<Candidate> {
     // The model leaves out that a split tile's pieces no longer share their keys with its neighbours in L2.
-    let highest = scratch.tally(Tally::HighestLoad).load();
-    let to_beat = highest - highest / params.costs.least_gain.max(1);
+    let to_beat = unsplit - unsplit / LEAST_GAIN;
     if params.invariant != 0 || mean_load > HIGHEST_LEVEL * TICKS || mean_load + params.costs.split >= to_beat {
         return None;
     }
@@ -110,10 +109,18 @@ fn choose(params: &PlanParams, scratch: &Scratch, tiles: &Tiles, load: u32) -> O
 pub fn level(params: &PlanParams, scratch: &Scratch, tiles: &Tiles) {
     let (worker, workers, pieces) = (block::thread(), params.workers.get(), params.workspace.pieces);
     let tallies = if worker < workers { scratch.workers.offset(worker).load() } else { [0, 0] };
-    let mut own =
-        if worker < workers.min(tiles.count) { tiles.describe(params, scratch, worker) } else { Piece::default() };
+    let mut own = if worker < workers.min(tiles.count) {
+        Tiles::of_first_round(params, scratch, worker)
+    } else {
+        Piece::default()
+    };
     let mut taken = Piece::default();
-    if let Some(candidate) = choose(params, scratch, tiles, tallies[0]) {
+    let mean_load = params.workers.quotient(scratch.tally(Tally::Load).load() / 2) * 2;
+    scratch.raise(Tally::HighestLoad, tallies[0]);
+    block::sync();
+    let (dealt, drawn) = (scratch.tally(Tally::HighestLoad).load(), tiles.time_if_drawn(params, scratch, mean_load));
+    let split = choose(params, scratch, tiles, mean_load, dealt.min(drawn));
+    if let Some(candidate) = split {
         let balance = if worker < workers { candidate.balance(params, tallies) } else { Balance::default() };
         taken = exchange(params, scratch, balance, &mut own);
     }
@@ -121,6 +128,9 @@ pub fn level(params: &PlanParams, scratch: &Scratch, tiles: &Tiles) {
         return;
     }
     own.next = tiles.link_after(params, worker, 0).unwrap_or(if taken.rows == 0 { 0 } else { workers + worker });
+    if split.is_none() && drawn < dealt {
+        own.next = DRAWN | tiles.count;
+    }
     taken.store(pieces.offset(workers + worker));
     let first_tile = tiles.first_of(params, worker);
     let mut head = if own.rows == 0 { taken } else { own };
@@ -138,31 +148,33 @@ pub fn level(params: &PlanParams, scratch: &Scratch, tiles: &Tiles) {
 fn exchange(params: &PlanParams, scratch: &Scratch, balance: Balance, own: &mut Piece) -> Piece {
     let Balance { gift, claim, room } = balance;
     let shift = params.block_shift;
-    let ([gift_start, room_start, giver, taker], [_, _, givers, takers]) =
-        scratch.scan([claim, room, (gift > 0) as u32, (room > 0) as u32]);
+    // The two counts share a word, which saves a scan.
+    let ([gift_start, room_start, before], [_, _, all]) =
+        scratch.scan([claim, room, (gift > 0) as u32 | ((room > 0) as u32) << 16]);
+    let (giver, taker, givers, takers) = (before & 0xffff, before >> 16, all & 0xffff, all >> 16);
     if room > 0 {
         scratch.rooms.offset(taker).store(room_start + room);
     }
     block::sync();
     if gift > 0 {
-        let taker_of = |block| first_above(takers, block, |taker| scratch.rooms.offset(taker).load());
-        let (first_taker, blocks) = (taker_of(gift_start), own.blocks(shift));
+        let (ends, blocks) = ([gift_start, gift_start + gift - 1], own.blocks(shift));
+        let [first_taker, last_taker] = first_above(takers, ends, |taker| scratch.rooms.offset(taker).load());
         // Each giver needs a slot for what it keeps, and may share a taker with the one before.
-        (own.slot, own.split) = (first_taker + 2 * giver, taker_of(gift_start + gift - 1) - first_taker + 2);
-        own.cut(blocks - gift, blocks, shift).store_shared(scratch.given.offset(giver));
+        (own.slot, own.split) = (first_taker + 2 * giver, last_taker - first_taker + 2);
+        own.cut(blocks - gift, blocks, shift).store_shared(scratch.pieces.offset(giver));
         scratch.gifts.offset(giver).store([gift_start, gift_start + gift]);
         *own = own.cut(0, blocks - gift, shift);
     }
     block::sync();
     let (mut first, mut next) = (Piece::default(), 0);
-    let mut giver =
-        if room > 0 { first_above(givers, room_start, |at| scratch.gifts.offset(at).load()[1]) } else { givers };
+    let [mut giver] =
+        if room > 0 { first_above(givers, [room_start], |at| scratch.gifts.offset(at).load()[1]) } else { [givers] };
     while giver < givers {
         let [start, end] = scratch.gifts.offset(giver).load();
         if start >= room_start + room {
             break;
         }
-        let given = Piece::load_shared(scratch.given.offset(giver));
+        let given = Piece::load_shared(scratch.pieces.offset(giver));
         let slot = taker + 2 * giver + 1;
         let piece = given.cut(room_start.max(start) - start, (room_start + room).min(end) - start, shift);
         first = Piece { next, split: (slot - given.slot) << 16 | given.split, ..piece };

@@ -44,8 +44,6 @@ pub struct Costs {
     pub split: u32,
     /// Merging one more part of a whole tile.
     pub part: u32,
-    /// Splitting must save one part in this many.
-    pub least_gain: u32,
 }
 
 #[repr(C)]
@@ -67,7 +65,9 @@ pub struct PlanParams {
     pub narrow_blocks: u32,
     /// Not 0 in batch-invariant mode.
     pub invariant: u32,
-    pub unused: u32,
+    /// Not 0 if the work kernel can draw its tiles.
+    pub draws: u32,
+    pub padding: u32,
 }
 
 #[inline(always)]

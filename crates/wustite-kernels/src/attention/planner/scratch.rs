@@ -17,6 +17,8 @@ pub enum Tally {
     HasThin,
     Load,
     HighestLoad,
+    /// The cost of the tile that is dealt last.
+    LastCost,
 }
 
 const TALLIES: u32 = 8;
@@ -64,8 +66,8 @@ pub struct Scratch {
     pub gifts: Shared<[u32; 2]>,
     /// For each worker that takes blocks: where its room ends on that line.
     pub rooms: Shared<u32>,
-    /// For each giver: the blocks that it gives, as one piece.
-    pub given: Shared<Piece>,
+    /// First the tiles of the first round, and then, for each giver, the blocks that it gives.
+    pub pieces: Shared<Piece>,
     /// For each request: first its key for sorting, and then, in sorted order, where its tiles end.
     pub marks: Shared<u32>,
     /// The requests in sorted order.
@@ -83,7 +85,7 @@ impl Scratch {
             workers: Shared::at(at[3]),
             gifts: Shared::at(at[4]),
             rooms: Shared::at(at[5]),
-            given: Shared::at(at[6]),
+            pieces: Shared::at(at[6]),
             marks: Shared::at(at[7]),
             requests: Shared::at(at[8]),
         }
@@ -146,18 +148,21 @@ impl Scratch {
     }
 }
 
-/// The first of `count` rising values that is above `value`, or `count`.
+/// For each of `values`, the first of `count` rising ones that is above it, or `count`.
 #[inline(always)]
-pub fn first_above(count: u32, value: u32, at: impl Fn(u32) -> u32) -> u32 {
-    // Three probes at once halve the trips to shared memory. Every value before `low` is at most `value`.
-    let (mut low, mut step) = (0, 1 << (count.max(1).ilog2() & !1));
+pub fn first_above<const N: usize>(count: u32, values: [u32; N], at: impl Fn(u32) -> u32) -> [u32; N] {
+    // Three probes at once halve the trips to shared memory. Every one before a low is at most its value.
+    let (mut lows, mut step) = ([0; N], 1 << (count.max(1).ilog2() & !1));
     while step > 0 {
-        let passed = |probe: u32| {
-            let end = low + probe * step;
-            (end <= count && at(end - 1) <= value) as u32
-        };
-        low += (passed(1) + passed(2) + passed(3)) * step;
+        for index in 0..N {
+            let (low, value) = (lows[index], values[index]);
+            let passed = |probe: u32| {
+                let end = low + probe * step;
+                (end <= count && at(end - 1) <= value) as u32
+            };
+            lows[index] += (passed(1) + passed(2) + passed(3)) * step;
+        }
         step /= 4;
     }
-    low
+    lows
 }

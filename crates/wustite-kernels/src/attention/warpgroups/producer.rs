@@ -3,12 +3,16 @@
 use wustite_simt::tma::MapRef;
 use wustite_simt::{block, copy, grid, warp};
 
-use super::rings::Rings;
+use super::rings::{PRODUCERS, Rings};
 use super::{BOX_KEYS, TILE_ROWS};
 use crate::attention::gather::{Place, copy_quarter};
 use crate::attention::params::Params;
+use crate::attention::planner::FIRST_TILE;
 use crate::attention::warps::NARROW_ROWS;
-use crate::attention::work::Piece;
+use crate::attention::work::{DRAWN, Piece};
+
+/// The consumers have barriers 1 and 2.
+const DRAW_BARRIER: u32 = 3;
 
 #[inline(always)]
 pub fn produce<const DIM: u32, const BLOCK: u32>(
@@ -64,15 +68,31 @@ pub fn produce<const DIM: u32, const BLOCK: u32>(
                 break;
             }
         }
-        index = piece.next;
+        let (link, is_drawn) = (piece.next, piece.next & DRAWN != 0);
+        index = if is_drawn { draw(params, link - DRAWN, &rings) } else { link };
         if index == 0 {
             break;
         }
         piece = Piece::load(params.workspace.pieces.offset(index));
+        piece.next = if is_drawn { link } else { piece.next };
     }
     // A thread must outlive its copies.
     copy::commit();
     copy::wait::<0>();
+}
+
+/// The next tile that nobody has, or else this worker's empty piece. Every worker draws one of those, so there are as
+/// many draws as `tiles`, and the last leaves the counter at zero.
+#[inline(always)]
+fn draw<const DIM: u32, const BLOCK: u32>(params: &Params, tiles: u32, rings: &Rings<DIM, BLOCK>) -> u32 {
+    if block::thread() == 0 {
+        let workers = grid::blocks();
+        let tile = workers + params.workspace.counters.take_ticket(tiles - 1);
+        rings.draw().store(if tile < tiles { FIRST_TILE * workers + tile } else { workers + grid::block() });
+    }
+    block::barrier_sync(DRAW_BARRIER, PRODUCERS);
+    // Through a shuffle, so that the piece can stay in uniform registers.
+    warp::shuffle(rings.draw().load(), 0)
 }
 
 /// Loads the queries of piece number `index`, and passes the piece itself to the consumers.

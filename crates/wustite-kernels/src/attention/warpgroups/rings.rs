@@ -7,8 +7,11 @@ use super::{TILE_ROWS, block_keys};
 use crate::attention::work::Piece;
 
 /// Every producing thread arrives on a full barrier, and every consuming warp on an empty one.
-const PRODUCERS: u32 = 128;
+pub const PRODUCERS: u32 = 128;
 const CONSUMERS: u32 = 8;
+
+/// Two words, used in turn, for the producing warps to agree on the piece that was drawn.
+const DRAW_BYTES: u32 = 8;
 
 const fn query_slots(dim: u32) -> u32 {
     if dim == 256 { 1 } else { 2 }
@@ -23,7 +26,8 @@ const fn tile_bytes(dim: u32) -> u32 {
 }
 
 pub const fn shared_bytes(dim: u32) -> u32 {
-    tile_bytes(dim) + (query_slots(dim) + block_slots(dim)) * 16 + query_slots(dim) * size_of::<Piece>() as u32
+    let (barriers, pieces) = (query_slots(dim) + block_slots(dim), query_slots(dim));
+    tile_bytes(dim) + barriers * 16 + pieces * size_of::<Piece>() as u32 + DRAW_BYTES
 }
 
 /// One use of a ring's slot.
@@ -81,6 +85,12 @@ impl<const DIM: u32, const BLOCK: u32> Rings<DIM, BLOCK> {
         self.queries += 1;
         let piece = Shared::at(tile_bytes(DIM) + 16 * Self::SLOTS).offset(index);
         (Self::slot(index, index * TILE_ROWS * DIM * 2, lap), piece)
+    }
+
+    /// Where the number of the piece after this one is passed.
+    #[inline(always)]
+    pub fn draw(&self) -> Shared<u32> {
+        Shared::at(shared_bytes(DIM) - DRAW_BYTES).offset(self.queries % 2)
     }
 
     /// The next block of keys or values.

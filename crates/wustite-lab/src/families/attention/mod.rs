@@ -17,6 +17,7 @@ pub fn gates() -> Vec<Gate> {
     let also_in_graph = [
         Gate::device("attention/decode", accuracy::decode),
         Gate::device("attention/mixed", accuracy::mixed_batch).both_sets(),
+        Gate::device("attention/equal-prompts", steps::equal_prompts),
         Gate::device("attention/batch-invariant", edges::batch_invariant),
         Gate::device("attention/bad-metadata", refusals::metadata),
         Gate::device("attention/merge-states", states::merge),

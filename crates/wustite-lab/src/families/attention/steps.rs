@@ -100,3 +100,24 @@ pub fn several_layers(lab: &mut Lab) -> Result<()> {
         Ok(())
     })
 }
+
+/// Prompts whose tiles each fill about one round of the workers, so that they are drawn. The step runs three times,
+/// since each run must leave the counter ready for the next.
+pub fn equal_prompts(lab: &mut Lab) -> Result<()> {
+    let workers = lab.device.info().multiprocessors as usize;
+    let problem = if workers < 32 {
+        Problem { dim: 64, ..Problem::new([1, 1], &[[640, 640]; 4]) }
+    } else {
+        Problem { dim: lab.sized(64, 128), ..Problem::new([32, 8], &vec![[512, 512]; lab.sized(4, 9)]) }
+    };
+    let mut fixture = Fixture::new(lab, problem)?;
+    let expected = fixture.expected(lab);
+    fixture.for_each_algorithm(lab, |lab, fixture| {
+        let (mut attention, mut outputs) = (fixture.problem.spec().plan(&lab.device)?, fixture.outputs(lab)?);
+        let table = fixture.pages.table(&fixture.problem).upload(lab)?;
+        (0..3).try_for_each(|_| {
+            lab.run(|s| fixture.step(s, &mut attention, table.batch()?, &mut outputs))?;
+            expected.check(&outputs, lab)
+        })
+    })
+}

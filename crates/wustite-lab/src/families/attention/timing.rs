@@ -20,7 +20,7 @@ pub fn benches(workloads: &Workloads) -> Vec<Bench> {
     rows.chain(range_benches(workloads)).collect()
 }
 
-/// Variants of some rows, and seeded random batches, to show that the speed holds where the peers were not timed.
+/// Variants of some rows, equal prompts and seeded random batches, to show that the speed holds where the peers were not timed.
 pub fn range_benches(workloads: &Workloads) -> Vec<Bench> {
     let (rows, mut benches) = (workloads.attention.iter(), Vec::new());
     for row in rows.filter(|row| ["b1-8k", "b64-4k", "skewed", "4x4k", "chunk+63decodes"].contains(&row.name.as_str()))
@@ -35,6 +35,12 @@ pub fn range_benches(workloads: &Workloads) -> Vec<Bench> {
             ("invariant", Problem { invariant: true, ..problem }),
         ];
         benches.extend(variants.map(|(name, problem)| bench("variants", format!("{}-{name}", row.name), problem)));
+    }
+    let prompts = [[8, 512], [8, 1024], [4, 2048], [8, 2048]];
+    for ([count, length], heads) in prompts.into_iter().flat_map(|size| [[32, 8], [16, 8], [12, 2]].map(|h| (size, h)))
+    {
+        let name = format!("{count}x{length}-h{}:{}", heads[0], heads[1]);
+        benches.push(bench("prompts", name, Problem::new(heads, &vec![[length, length]; count])));
     }
     benches.extend(sweep_problems().into_iter().enumerate().map(|(index, problem)| {
         let Problem { heads: [query_heads, kv_heads], page_size, .. } = problem;
