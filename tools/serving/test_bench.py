@@ -6,8 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from launch import Server, serve
-from load import bench
+from launch import Server, bench, serve
 
 LENGTHS = ["--vocab-size", "256", "--input-len", "20", "--output-len", "5"]
 

@@ -9,8 +9,7 @@ from contextlib import contextmanager
 
 import openai
 import pytest
-from launch import SMOL, Server, serve, wait_for
-from load import bench
+from launch import SMOL, Server, bench, serve, wait_for
 
 REPLICA = ["--model", SMOL, "--device", "cpu", "--kv-cache-tokens", "1024"]
 ANSWERED = 'responses_total{status="200"}'
