@@ -1,6 +1,7 @@
 //! Plans, kept from call to call, and the three ways in which callers describe a batch.
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use candle_core::cuda::DeviceId;
 use candle_core::{Error, Result, Tensor, bail};
@@ -9,7 +10,7 @@ use wustite_candle::enqueue;
 
 const KEPT_PLANS: usize = 16;
 
-/// What this thread's calls have done. The original crate has no such thing.
+/// What this process's calls have done. The original crate has no such thing.
 #[derive(Clone, Copy, Debug, Default)]
 #[non_exhaustive]
 pub struct Counters {
@@ -21,9 +22,14 @@ pub struct Counters {
     pub addresses: [u64; 3],
 }
 
-/// This thread's counters.
+/// The counters, over all threads: an engine often runs its model on one of its own.
 pub fn counters() -> Counters {
-    COUNTERS.get()
+    *lock_counters()
+}
+
+fn lock_counters() -> MutexGuard<'static, Counters> {
+    static COUNTERS: Mutex<Counters> = Mutex::new(Counters { calls: 0, copies: 0, addresses: [0; 3] });
+    COUNTERS.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 struct Plan {
@@ -38,7 +44,6 @@ struct Plan {
 thread_local! {
     /// The latest first.
     static PLANS: RefCell<Vec<Plan>> = const { RefCell::new(Vec::new()) };
-    static COUNTERS: Cell<Counters> = Cell::default();
 }
 
 #[derive(Clone, Copy)]
@@ -91,8 +96,9 @@ impl Plan {
     fn run(&mut self, s: &mut Scope<'_>, [q, k, v, out]: [View<'_>; 4]) -> wustite::Result<()> {
         let cache = if k.shape().len() == 3 { KvCache::ragged(k, v) } else { KvCache::paged(k, v) };
         self.attention.run(s, q, &cache?, out)?;
-        let addresses = [q, k, v].map(|view| view.address());
-        COUNTERS.set(Counters { calls: counters().calls + 1, addresses, ..counters() });
+        let mut counters = lock_counters();
+        counters.calls += 1;
+        counters.addresses = [q, k, v].map(|view| view.address());
         Ok(())
     }
 }
@@ -104,7 +110,7 @@ fn flatten(tensor: &Tensor) -> Result<Tensor> {
         (1, _) => tensor.squeeze(0),
         (_, 1) => tensor.squeeze(1),
         _ => {
-            COUNTERS.set(Counters { copies: counters().copies + u64::from(!tensor.is_contiguous()), ..counters() });
+            lock_counters().copies += u64::from(!tensor.is_contiguous());
             tensor.flatten_to(1)
         }
     }

@@ -1,55 +1,66 @@
-//! The run on Wustite's attention, beside the stock engine's.
+//! A run on Wustite's attention, beside the stock engine's. The check of mistral.rs has this file too.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use candle_core::cuda::CudaStorageSlice;
 use candle_core::cuda::cudarc::driver::DevicePtr;
 use candle_core::{D, DType, Device, Storage, Tensor};
 use candle_flash_attn as flash;
+use serde_json::{Value, json};
 
 /// The largest relative L2 error of a row.
-fn error(found: &Tensor, exact: &Tensor) -> Result<f32> {
+pub fn error(found: &Tensor, exact: &Tensor) -> Result<f32> {
     let norm = |rows: &Tensor| rows.sqr()?.sum(D::Minus1)?.sqrt();
     let errors = (norm(&(found.to_dtype(DType::F32)? - exact)?)? / norm(exact)?)?;
     Ok(errors.flatten_all()?.to_vec1::<f32>()?.into_iter().map(f32::abs).max_by(f32::total_cmp).unwrap_or(f32::NAN))
 }
 
-fn address(tensor: &Tensor) -> Result<u64> {
+pub fn address(tensor: &Tensor) -> Result<u64> {
     let (storage, _) = tensor.storage_and_layout();
     let Storage::Cuda(storage) = &*storage else { bail!("not on a GPU") };
     let CudaStorageSlice::BF16(slice) = &storage.slice else { bail!("not BF16") };
     Ok(slice.device_ptr(slice.stream()).0)
 }
 
-pub fn with_stock(stock: &str, json: &str) -> Result<()> {
-    let device = Device::new_cuda(0)?;
-    let stock = candle_core::safetensors::load(stock, &device).with_context(|| format!("cannot read {stock}"))?;
+/// Checks and figures, for the `logits` and tokens per second of the model that has just run.
+pub fn with_stock(stock: &Path, logits: &Tensor, rate: f64) -> Result<Value> {
+    let stock = candle_core::safetensors::load(stock, logits.device())
+        .with_context(|| format!("cannot read {}", stock.display()))?;
     let get = |name| stock.get(name).with_context(|| format!("the stock results have no `{name}`"));
-    let (logits, rate) = crate::run(&device, DType::BF16)?;
     let (ours, theirs, counters) =
-        (error(&logits, get("exact")?)?, error(get("stock")?, get("exact")?)?, flash::counters());
+        (error(logits, get("exact")?)?, error(get("stock")?, get("exact")?)?, flash::counters());
 
     let mut checks = BTreeMap::from([
-        ("candle's Qwen3 called our attention", counters.calls > 0),
+        ("the engine's own model called our attention", counters.calls > 0),
         ("the adapter copied nothing", counters.copies == 0),
         ("logits are about as near to F32 as the stock engine's", ours <= 1.5 * theirs),
     ]);
-    let (in_place, accurate) = direct_calls(&device)?;
+    let (in_place, accurate) = direct_calls(&Device::new_cuda(0)?)?;
     checks.extend([("the addresses were candle's own", in_place), ("every way to describe a batch agrees", accurate)]);
     let on_own_stream = std::thread::spawn(|| direct_calls(&Device::new_cuda_with_stream(0)?)).join();
     checks.insert("so does another thread, on its own stream", matches!(on_own_stream, Ok(Ok((true, true)))));
     let round = |value: f64| (value * 1e4).round() / 1e4;
-    let record = serde_json::json!({ "checks": checks, "figures": {
-        "attention calls": counters.calls,
-        "logit error, wustite": round(ours.into()),
-        "logit error, stock": round(theirs.into()),
-        "tokens/s, wustite": rate.round(),
-        "tokens/s, stock": get("rate")?.to_scalar::<f64>()?.round(),
-    }});
-    println!("{record:#}");
+    Ok(json!({
+        "checks": checks,
+        "figures": {
+            "attention calls": counters.calls,
+            "logit error, wustite": round(ours.into()),
+            "logit error, stock": round(theirs.into()),
+            "tokens/s, wustite": rate.round(),
+            "tokens/s, stock": get("rate")?.to_scalar::<f64>()?.round(),
+        },
+        "excluded": ["Speed against the real `candle-flash-attn`: the stock engine has its standard attention."],
+    }))
+}
+
+/// Prints and writes `record`, and fails if one of its checks does.
+pub fn finish(record: &Value, json: &str) -> Result<()> {
+    println!("{:#}\n{:#}", record["checks"], record["figures"]);
     std::fs::write(json, format!("{record}\n")).with_context(|| format!("cannot write {json}"))?;
-    ensure!(checks.values().all(|&holds| holds), "a check failed");
+    let checks = record["checks"].as_object().context("there are no checks")?;
+    ensure!(checks.values().all(|holds| holds == true), "a check failed");
     Ok(())
 }
 

@@ -78,5 +78,6 @@ fn main() -> Result<()> {
 fn main() -> Result<()> {
     let paths = std::env::args().nth(1).zip(std::env::args().nth(2));
     let (stock, json) = paths.context("usage: wustite-candle-qwen3 STOCK.safetensors RECORD.json")?;
-    compare::with_stock(&stock, &json)
+    let (logits, rate) = run(&Device::new_cuda(0)?, DType::BF16)?;
+    compare::finish(&compare::with_stock(stock.as_ref(), &logits, rate)?, &json)
 }
