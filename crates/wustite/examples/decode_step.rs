@@ -79,7 +79,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         // The keys are zero, so the output is the mean of the positions so far.
         assert_eq!(result.to_vec::<bf16>()?[0].to_f32(), position as f32 / 2.0);
     }
-    println!("20 steps on {device}, with {graph:?}");
+    println!("20 steps on {device}, {}", if graph.is_some() { "replayed from one graph" } else { "with no graph" });
     Ok(())
 }
 
