@@ -71,7 +71,7 @@ pub fn consume<
             attend_piece::<H, DIM, BLOCK, SCORES, SUMS, PANELS>(params, &piece, record, queries, &mut rings, crew);
         } else {
             rings.skip(&piece);
-            release_queries(queries);
+            queries.empty.arrive(1);
         }
         if warp::any(piece.next == 0) {
             break;
@@ -79,14 +79,6 @@ pub fn consume<
     }
     if warp < 4 {
         both.take_turn();
-    }
-}
-
-#[inline(always)]
-fn release_queries(queries: Slot<TILE_ROWS>) {
-    warp::sync();
-    if warp::lane() == 0 {
-        queries.empty.arrive(1);
     }
 }
 
@@ -157,7 +149,7 @@ fn attend_piece<
     start_sums::<H, BLOCK, SUMS, PANELS>(&mut sums, &weights, values.tile);
     // Read again, so that it takes no registers in the loop.
     let piece = &Piece::load_shared(record);
-    release_queries(queries);
+    queries.empty.arrive(1);
     let share = Share { warp: crew.warp, first_row, row_step: 1, end_row: first_row + 16, first_chunk: 0 };
     let ticket = share.take_ticket(params, piece);
     wgmma::wait::<0>();

@@ -6,9 +6,13 @@ use wustite_simt::{Shared, Tile};
 use super::{TILE_ROWS, block_keys};
 use crate::attention::work::Piece;
 
-/// Every producing thread arrives on a full barrier, and every consuming warp on an empty one.
+/// Every producing thread arrives on a full barrier.
 pub const PRODUCERS: u32 = 128;
-const CONSUMERS: u32 = 8;
+/// One thread of each frees a block, which only `wgmma` reads.
+const CONSUMER_WARPS: u32 = 8;
+/// Each frees a query slot, since each reads the piece there. One lane could do it after a warp sync, but ptxas drops
+/// that sync from converged code, and racecheck then reports the other lanes' reads.
+const CONSUMERS: u32 = 32 * CONSUMER_WARPS;
 
 /// Two words, used in turn, for the producing warps to agree on the piece that was drawn.
 const DRAW_BYTES: u32 = 8;
@@ -74,7 +78,7 @@ impl<const DIM: u32, const BLOCK: u32> Rings<DIM, BLOCK> {
         for index in 0..Self::SLOTS {
             let slot = Self::slot::<BLOCK>(index, 0, 0);
             slot.full.init(PRODUCERS);
-            slot.empty.init(CONSUMERS);
+            slot.empty.init(if index < query_slots(DIM) { CONSUMERS } else { CONSUMER_WARPS });
         }
     }
 
