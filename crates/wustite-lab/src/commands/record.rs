@@ -35,10 +35,10 @@ impl Args {
     pub fn measure(&self) -> Result<Record> {
         let areas: &[&str] = match self.level {
             Level::Engine => &["engine", "python", "integrations"],
-            Level::Host => &["gates", "engine"],
-            Level::Graph => &["engine"],
+            Level::Host => &["gates", "faults", "engine"],
+            Level::Graph => &["gates", "engine"],
             Level::Serving => &["engine", "serving"],
-            _ => &["gates"],
+            _ => &["gates", "peers"],
         };
         let mut record = Record::begin(self.level, &self.subject, areas, self.level != Level::Host)?;
         let files = self.command.iter().map(Path::new).filter(|path| path.is_file());

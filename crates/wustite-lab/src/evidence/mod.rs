@@ -56,7 +56,7 @@ impl Record {
             level,
             date: humantime::format_rfc3339_seconds(SystemTime::now()).to_string(),
             build: Build::of_this_program()?,
-            measures: ["library", "images"].iter().chain(measures).map(|&area| area.to_owned()).collect(),
+            measures: ["library", "images", "method"].iter().chain(measures).map(|&area| area.to_owned()).collect(),
             gpu: on_gpu.then(Gpu::read).transpose()?,
             tools: BTreeMap::new(),
             contract: contract.map(|(name, limit)| (name.to_owned(), limit)).into(),

@@ -10,7 +10,9 @@ use sha2::{Digest, Sha256};
 pub const AREAS: &[(&str, &[&str])] = &[
     ("library", &["crates/wustite/src", "crates/wustite-kernels/src", "crates/wustite-simt/src"]),
     ("images", &["crates/wustite/images"]),
-    ("gates", &["crates/wustite-lab/src/harness", "crates/wustite-lab/src/families"]),
+    ("method", &["crates/wustite-lab/src/commands", "crates/wustite-lab/src/harness"]),
+    ("gates", &["crates/wustite-lab/src/families"]),
+    ("faults", &["crates/wustite-lab/faults"]),
     ("peers", &["crates/wustite-lab/peers", "crates/wustite-lab/workloads.json"]),
     ("python", &["bindings/python/src", "bindings/python/python", "bindings/python/qualify.py"]),
     ("engine", &["crates/wustite-engine/src", "crates/wustite-cli/src", "tools/reference", "tools/shapes"]),
@@ -20,7 +22,7 @@ pub const AREAS: &[(&str, &[&str])] = &[
 ];
 
 /// Anything else in those folders is documentation or a build's output.
-const EXTENSIONS: [&str; 7] = ["rs", "py", "z", "json", "toml", "lock", "txt"];
+const EXTENSIONS: [&str; 8] = ["rs", "py", "ptx", "z", "json", "toml", "lock", "txt"];
 
 pub fn sha256(bytes: &[u8]) -> String {
     format!("{:x}", Sha256::digest(bytes))
@@ -53,4 +55,34 @@ pub fn digests(root: &Path) -> io::Result<BTreeMap<String, String>> {
         Ok((name.to_owned(), sha256(listing.as_bytes())))
     };
     AREAS.iter().map(area).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_code_that_no_record_measures_lies_outside_the_areas() -> io::Result<()> {
+        const UNMEASURED: [&str; 8] = [
+            "/tests/",
+            "/examples/",
+            "/bindings/c/",
+            "/wustite-lab/build.rs",
+            "/wustite-lab/src/evidence/",
+            "/wustite-lab/src/lib.rs",
+            "/wustite-lab/src/main.rs",
+            "/wustite-lab/src/report/",
+        ];
+        let (root, mut files) = (Path::new("../.."), Vec::new());
+        ["bindings", "crates", "tools"].iter().try_for_each(|folder| collect(root.join(folder), &mut files))?;
+        assert!(files.iter().any(|file| file.ends_with("foreign.ptx")));
+        files.retain(|file| {
+            let name = file.to_string_lossy().replace('\\', "/");
+            [".rs", ".py", ".ptx"].iter().any(|extension| name.ends_with(extension))
+                && !UNMEASURED.iter().any(|part| name.contains(part))
+                && !AREAS.iter().flat_map(|area| area.1).any(|path| file.starts_with(root.join(path)))
+        });
+        assert!(files.is_empty(), "a change in these would make no record stale: {files:?}");
+        Ok(())
+    }
 }
