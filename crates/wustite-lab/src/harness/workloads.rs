@@ -6,6 +6,8 @@ use serde::Deserialize;
 
 /// The file itself.
 pub const JSON: &str = include_str!("../../workloads.json");
+/// Those that have peers, in the order that they are run and shown.
+pub const SUITES: [&str; 8] = ["decode", "prefill", "mixed", "short", "gemm", "pointwise", "sampling", "step"];
 /// Of every attention and pointwise row.
 pub const HEAD_DIM: usize = 128;
 pub const PAGE_SIZE: usize = 16;

@@ -13,9 +13,7 @@ use serde_json::{Value, json};
 
 use crate::evidence::{Record, Results, SpeedRow};
 use crate::harness::Level;
-
-/// Suites in the order that they are shown. Any others follow.
-const SUITES: [&str; 8] = ["decode", "prefill", "mixed", "short", "gemm", "pointwise", "sampling", "step"];
+use crate::harness::workloads::SUITES;
 
 /// Every record in a folder, by card, level, subject and date.
 pub fn load(folder: &Path) -> Result<Vec<(PathBuf, Record)>> {

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use serde_json::Value;
 
 use super::{Report, Suite, geometric_mean};
-use crate::evidence::{Record, Results};
+use crate::evidence::{Record, Results, SpeedRow};
 
 fn table(head: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> String {
     let line = |cells: Vec<String>| {
@@ -28,6 +28,14 @@ fn times(speedup: Option<f64>) -> String {
 fn rounded(number: f64) -> String {
     let decimals = if number == 0.0 { 0.0 } else { (2.0 - number.abs().log10().floor()).clamp(0.0, 9.0) };
     format!("{number:.*}", decimals as usize)
+}
+
+/// The least and the most, or one number if they round alike.
+fn range(numbers: impl Iterator<Item = f64> + Clone) -> String {
+    let mut ends: Vec<_> =
+        [f64::min, f64::max].iter().filter_map(|pick| numbers.clone().reduce(pick)).map(rounded).collect();
+    ends.dedup();
+    ends.join(" to ")
 }
 
 fn figure(value: &Value) -> String {
@@ -64,15 +72,14 @@ fn speed(suites: &[Suite<'_>]) -> String {
         .map(|(name, version)| format!("{name} {version}"))
         .collect();
     let mut text = format!("## Speed on {}\n\n{}\n\nVersions: {}.\n\n", first.card(), first.method, tools.join(", "));
-    text.extend(suites[0].rows.first().map(|row| {
-        format!(
-            "The card's ceilings in this run were {} TB/s, summing 2 GiB, and {} TFLOP/s, in a large product by cuBLAS. \
-             *Of the ceiling* is the time that a row's bytes or arithmetic would take at those rates, whichever is \
-             longer, over our time.\n\n",
-            rounded(row.read_tb_s),
-            rounded(row.product_tflop_s)
-        )
-    }));
+    let ceiling = |rate: fn(&SpeedRow) -> f64| range(suites.iter().flat_map(|suite| suite.rows).map(rate));
+    text += &format!(
+        "Each process first measures the card's ceilings: {} TB/s, summing 2 GiB, and {} TFLOP/s, in a large product by \
+         cuBLAS. *Of the ceiling* is the time that a row's bytes or arithmetic would take at those rates, whichever is \
+         longer, over our time.\n\n",
+        ceiling(|row| row.read_tb_s),
+        ceiling(|row| row.product_tflop_s)
+    );
     let overview = suites.iter().map(|suite| {
         let (all, ranked) = (suite.speedups(false), suite.speedups(true));
         let extremes = [f64::min, f64::max].map(|pick| times(all.iter().copied().reduce(pick)));

@@ -71,6 +71,22 @@ fn a_damaged_record_is_refused_with_its_cause() -> Result<()> {
     Ok(())
 }
 
+/// The files hold every field of their version. They never change: a new version gets a folder of its own.
+#[test]
+fn released_formats_open_whole() -> Result<()> {
+    let records = load(Path::new("tests/records/version-1"))?;
+    for (path, record) in &records {
+        let stored: Value = serde_json::from_slice(&std::fs::read(path)?)?;
+        assert_eq!(serde_json::to_value(record)?, stored["record"]);
+    }
+    let report = Report::new(records)?.json(&sources("a"));
+    let gates = report["gates"].as_array().expect("a list").iter();
+    let counts: Vec<_> = gates.map(|gate| json!([gate["level"], gate["passed"], gate["failed"]])).collect();
+    assert_eq!(json!(counts), json!([["device", 1, 1], ["performance", 1, 0], ["host", 1, 0]]));
+    assert_eq!(report["speed"][0]["speedup"], 2.0);
+    Ok(())
+}
+
 #[test]
 fn unlike_records_are_never_mixed() {
     type Change = fn(&mut Record);
@@ -122,5 +138,13 @@ fn the_docs_show_losses() -> Result<()> {
     assert!(page.contains("| decode | 1.26× | 0.80× | 2.00× | 2.00× over 1 of 2 |"), "{page}");
     assert!(page.contains("| loss | 0.80× (unranked) | fast | 10.0 / 8.00 | 50% |"), "{page}");
     assert!(chart.contains("fill=\"#cf222e\" fill-opacity=\"0\"><title>loss: 0.80×"), "{chart}");
+    Ok(())
+}
+
+#[test]
+fn the_docs_give_the_range_of_the_ceilings() -> Result<()> {
+    let results = Results::Speed(vec![SpeedRow { read_tb_s: 4.5, ..row("gemm", "win", [20.0; 2]) }]);
+    let [(_, page), _] = report_of(&[record("decode"), Record { results, ..record("gemm") }])?.documents();
+    assert!(page.contains("4.00 to 4.50 TB/s, summing 2 GiB, and 800 TFLOP/s"), "{page}");
     Ok(())
 }

@@ -63,19 +63,23 @@ impl Keeper<'_> {
 fn stages() -> Vec<Stage> {
     let gates = |level| Stage { level, subjects: vec!["gates".to_owned()], run: run_gates };
     let mut stages: Vec<_> = [Level::Host, Level::Device, Level::Lifecycle, Level::Graph].map(gates).into();
-    stages.push(Stage { level: Level::Performance, subjects: speed::suites(), run: speed::run });
+    stages.extend(speed::stages());
     stages.extend(programs::stages());
     stages.push(Stage { level: Level::Sanitizer, subjects: sanitizer::subjects(), run: sanitizer::run });
     stages
 }
 
+/// A target for each kernel set that this GPU can run.
+fn kernel_sets() -> Result<Vec<Target>> {
+    Ok(match Target::Gpu.open()?.info().kernel_set {
+        Some(KernelSet::Portable) => vec![Target::GpuPortable],
+        _ => vec![Target::Gpu, Target::GpuPortable],
+    })
+}
+
 fn run_gates(_: &Args, level: Level, _: &[String], keeper: &mut Keeper<'_>) -> Result<()> {
     let mut record = Record::begin(level, "gates", &["gates"], level != Level::Host)?;
-    let on = match level {
-        Level::Host => vec![Target::Cpu],
-        _ if Target::Gpu.open()?.info().kernel_set == Some(KernelSet::Portable) => vec![Target::GpuPortable],
-        _ => vec![Target::Gpu, Target::GpuPortable],
-    };
+    let on = if level == Level::Host { vec![Target::Cpu] } else { kernel_sets()? };
     let targets = on.iter().map(Target::to_string).collect::<Vec<_>>().join(",");
     record.commands.push(format!("wustite-lab gates --level {level} --on {targets}"));
     record.method = "Seeded cases, held against f64 oracles, with poisoned outputs between guard bytes.".to_owned();

@@ -1,4 +1,4 @@
-//! The sanitizer matrix: each family's device gates under each of Compute Sanitizer's tools.
+//! The sanitizer matrix: each family's device gates, in each kernel set, under each of Compute Sanitizer's tools.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -8,7 +8,7 @@ use std::time::Instant;
 use anyhow::{Context, Result};
 use rayon::prelude::*;
 
-use super::{Args, Keeper};
+use super::{Args, Keeper, kernel_sets};
 use crate::evidence::{CommandResult, Record, Results, first_line};
 use crate::families;
 use crate::harness::{Level, Outcome, Target};
@@ -37,10 +37,10 @@ struct Cell {
     outcome: Outcome,
 }
 
-fn run_cell(sanitizer: &Path, seconds: u32, tool: &str, family: &str) -> Result<Cell> {
+fn run_cell(sanitizer: &Path, seconds: u32, tool: &str, target: Target, family: &str) -> Result<Cell> {
     let (started, options) = (Instant::now(), ["--tool", tool, "--error-exitcode", "1"]);
     let selection = if family == VENDOR { VENDOR.to_owned() } else { format!("{family}/ --skip {VENDOR}") };
-    let arguments = format!("gates {selection} --level device --small");
+    let arguments = format!("gates {selection} --on {target} --level device --small");
     // `timeout` ends the sanitizer's child too.
     let mut command = Command::new("timeout");
     command.args(["--kill-after=2", &seconds.to_string()]).arg(sanitizer).args(options);
@@ -55,14 +55,14 @@ fn run_cell(sanitizer: &Path, seconds: u32, tool: &str, family: &str) -> Result<
     // Racecheck's warnings do not change its exit status.
     let clean = output.status.success() && summary.contains("SUMMARY: 0 ");
     println!(
-        "{:7}{tool:11}{family:12}{:5.1} s  {summary}",
+        "{:7}{tool:11}{target:14}{family:12}{:5.1} s  {summary}",
         if clean { "ok" } else { "FOUND" },
         started.elapsed().as_secs_f64()
     );
     let outcome = Outcome {
         name: family.to_owned(),
         level: Level::Sanitizer,
-        target: Target::Gpu.to_string(),
+        target: target.to_string(),
         failure: (!clean).then(|| format!("{summary}\n{}", findings[..findings.len().min(SHOWN_LINES)].join("\n"))),
         seconds: started.elapsed().as_secs_f64().round(),
         cases: gates.iter().filter_map(|line| line.split_whitespace().nth(3)).map(str::to_owned).collect(),
@@ -73,7 +73,7 @@ fn run_cell(sanitizer: &Path, seconds: u32, tool: &str, family: &str) -> Result<
 }
 
 pub fn run(args: &Args, level: Level, subjects: &[String], keeper: &mut Keeper<'_>) -> Result<()> {
-    let (sanitizer, version) = find()?;
+    let ((sanitizer, version), targets) = (find()?, kernel_sets()?);
     let mut gates = families::gates();
     gates.retain(|gate| gate.level_on(Target::Gpu, false) == Some(Level::Device) && !gate.name.contains(VENDOR));
     let families: BTreeSet<_> = gates.iter().map(|gate| gate.family()).collect();
@@ -82,13 +82,13 @@ pub fn run(args: &Args, level: Level, subjects: &[String], keeper: &mut Keeper<'
         record.tools.insert("compute-sanitizer".to_owned(), version.clone());
         record.method = "Each family's small device gates, in a process of their own, with no suppressions.".to_owned();
         let cells: Vec<_> = match subject.as_str() {
-            VENDOR => TOOLS.map(|tool| (tool, VENDOR)).into(),
-            tool => families.iter().map(|&family| (tool, family)).collect(),
+            VENDOR => TOOLS.map(|tool| (tool, targets[0], VENDOR)).into(),
+            tool => targets.iter().flat_map(|&on| families.iter().map(move |&family| (tool, on, family))).collect(),
         };
         let cells = cells
             .into_par_iter()
             .with_max_len(1)
-            .map(|(tool, family)| run_cell(&sanitizer, args.sanitizer_limit, tool, family));
+            .map(|(tool, target, family)| run_cell(&sanitizer, args.sanitizer_limit, tool, target, family));
         let cells = cells.collect::<Result<Vec<_>>>()?;
         record.commands = cells.iter().map(|cell| cell.command.clone()).collect();
         if subject == VENDOR {
@@ -105,7 +105,7 @@ pub fn run(args: &Args, level: Level, subjects: &[String], keeper: &mut Keeper<'
             record.results = Results::Gates(cells.into_iter().map(|cell| cell.outcome).collect());
             record.accepted.push(format!("{subject} finds nothing in the listed gates."));
             record.excluded.extend([
-                "Sanitizer runs of the portable kernel set on a Hopper GPU, of full-size cases, and of lifecycle and graph gates.",
+                "Sanitizer runs of full-size cases, and of lifecycle and graph gates.",
                 "Reads of global memory that only its allocation has written: tensors start as zeros, which initcheck accepts.",
             ].map(str::to_owned));
         }
