@@ -27,8 +27,8 @@ pub struct Params {
     pub row_chunks: Divisor,
     pub chunks: u32,
     pub function: Function,
-    /// Zero, so that equal launches have equal bytes.
-    pub padding: u32,
+    /// One if the next kernel may start only once this one has stored its results, and otherwise zero.
+    pub crowded: u32,
 }
 
 #[inline(always)]
@@ -83,7 +83,9 @@ fn gated<C: Chunk>(function: Function, gate: impl Fn(usize) -> f32, up: impl Fn(
 fn activate<H: Half, const CHUNKS: usize>(params: &Params) {
     let chunk = |i: usize| (grid::block() * CHUNKS as u32 + i as u32) * THREADS + block::thread();
     grid::wait_for_previous();
-    grid::launch_dependents();
+    if params.crowded == 0 {
+        grid::launch_dependents();
+    }
     let mut inputs = [[[0; 4]; 2]; CHUNKS];
     for i in 0..CHUNKS {
         let (row, index) = params.row_chunks.div_rem(chunk(i));
@@ -100,6 +102,7 @@ fn activate<H: Half, const CHUNKS: usize>(params: &Params) {
             gated::<Eight<H>>(params.function, element(0), element(1)).store(params.output.row(row, 0), index);
         }
     }
+    grid::launch_dependents();
 }
 
 #[inline(always)]

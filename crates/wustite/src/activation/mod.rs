@@ -84,6 +84,7 @@ impl GatedActivation {
 
         let (function, chunk) = kernels.pick(width.is_multiple_of(8) && gate.aligned && up.aligned && out.aligned);
         let chunks = launch_count("gate", rows * width / chunk)?;
+        let (blocks, multiprocessors) = (chunks.div_ceil(kernel::THREADS), self.device.info().multiprocessors);
         let params = kernel::Params {
             gate: gate.raw,
             up: up.raw,
@@ -95,11 +96,11 @@ impl GatedActivation {
                 Activation::Gelu => kernel::Function::Gelu,
                 Activation::GeluTanh => kernel::Function::GeluTanh,
             },
-            padding: 0,
+            // Past this size, launches in a row take up to a fifth longer if each lets the next start early.
+            crowded: u32::from(blocks > 4 * multiprocessors),
         };
-        let blocks = chunks.div_ceil(kernel::THREADS);
         let (function, blocks) = match &self.twice {
-            Some(twice) if chunk > 1 && blocks > 16 * self.device.info().multiprocessors => (twice, blocks.div_ceil(2)),
+            Some(twice) if chunk > 1 && blocks > 16 * multiprocessors => (twice, blocks.div_ceil(2)),
             _ => (function, blocks),
         };
         // SAFETY: the kernel touches the elements of the three admitted views, which are aligned as it needs.
