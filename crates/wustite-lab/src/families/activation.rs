@@ -23,27 +23,39 @@ pub fn gates() -> Vec<Gate> {
     vec![
         Gate::device("activation/range", range),
         Gate::device("activation/in-place", in_place),
+        Gate::device("activation/many-rows", many_rows).kernels_only(),
         fused.in_graph(),
         fused,
     ]
 }
 
+/// The gate and the other factor are the halves of one buffer.
+fn check_halves(lab: &mut Lab, dtype: DType, activation: Activation, [rows, width]: [usize; 2]) -> Result<()> {
+    lab.case(format!("{dtype}, {activation:?}, {rows} rows of {width}"), |lab| {
+        let (both, mut out) = (lab.normal(dtype, &[rows, 2 * width], 2.0)?, lab.output(dtype, &[rows, width])?);
+        let (gate, up) = (both.view().narrow(1, 0..width)?, both.view().narrow(1, width..2 * width)?);
+        let plan = GatedActivationSpec::new(dtype, activation).plan(&lab.device)?;
+        lab.run(|s| out.fresh(s).and_then(|out| plan.run(s, gate, up, out)))?;
+        let pairs = both.values.chunks(2 * width).flat_map(|row| row.iter().zip(&row[width..]));
+        let expected: Vec<_> = pairs.map(|(&gate, &up)| oracle(activation, gate, up)).collect();
+        lab.check_pointwise("out", dtype, &out.values()?, &expected, width)
+    })
+}
+
 fn fused_buffer(lab: &mut Lab) -> Result<()> {
     for &dtype in lab.dtypes() {
-        for (activation, width) in
-            ACTIVATIONS.into_iter().flat_map(|f| [(f, 13), (f, 1032), (f, 8968)]).collect::<Vec<_>>()
-        {
-            lab.case(format!("{dtype}, {activation:?}, width {width}"), |lab| {
-                let rows = lab.sized(3, 97);
-                let (both, mut out) = (lab.normal(dtype, &[rows, 2 * width], 2.0)?, lab.output(dtype, &[rows, width])?);
-                let (gate, up) = (both.view().narrow(1, 0..width)?, both.view().narrow(1, width..2 * width)?);
-                let plan = GatedActivationSpec::new(dtype, activation).plan(&lab.device)?;
-                lab.run(|s| out.fresh(s).and_then(|out| plan.run(s, gate, up, out)))?;
-                let pairs = both.values.chunks(2 * width).flat_map(|row| row.iter().zip(&row[width..]));
-                let expected: Vec<_> = pairs.map(|(&gate, &up)| oracle(activation, gate, up)).collect();
-                lab.check_pointwise("out", dtype, &out.values()?, &expected, width)
-            })?;
+        for (activation, width) in ACTIVATIONS.into_iter().flat_map(|f| [(f, 13), (f, 1032), (f, 8968)]) {
+            check_halves(lab, dtype, activation, [lab.sized(3, 97), width])?;
         }
+    }
+    Ok(())
+}
+
+/// Enough rows for each thread to take two chunks, and a last block that is not full.
+fn many_rows(lab: &mut Lab) -> Result<()> {
+    let shape = [8 * lab.device.info().multiprocessors as usize + 1, 8200];
+    for &dtype in lab.dtypes() {
+        ACTIVATIONS[..lab.sized(1, 3)].iter().try_for_each(|&f| check_halves(lab, dtype, f, shape))?;
     }
     Ok(())
 }

@@ -162,11 +162,16 @@ fn fusions(lab: &mut Lab, provider: Provider) -> Result<()> {
 fn tiles(lab: &mut Lab) -> Result<()> {
     let copying = &[[16, 8], [32, 32], [64, 32]][..];
     let tma = &[[16, 8], [32, 8], [16, 16], [32, 16], [16, 32], [32, 32], [64, 32], [64, 64], [64, 128]][..];
-    for &warp @ [rows, tokens] in if lab.device.info().kernel_set == Some(KernelSet::Hopper) { tma } else { copying } {
+    // Hopper copies by hand only when the inputs end inside a panel.
+    let kinds = match lab.device.info().kernel_set {
+        Some(KernelSet::Hopper) => [(tma, 0), (copying, 8)],
+        _ => [(copying, 0), (copying, 8)],
+    };
+    for (&warp @ [rows, tokens], tail) in kinds.iter().flat_map(|&(warps, tail)| warps.iter().map(move |w| (w, tail))) {
         let (outputs, tokens) = (2 * rows - 4, if rows == 64 { tokens } else { tokens - 1 });
         let shared_bytes = (256 * (outputs + tokens) + 3072) * 3;
         let tile = Tile { tokens, outputs, depth: 128, warp, shared_bytes, prefetch_bytes: 1 << 15 };
-        let sizes = [tokens as usize + 2, outputs as usize + lab.sized(1, 1000), lab.sized(448, 1984)];
+        let sizes = [tokens as usize + 2, outputs as usize + lab.sized(1, 1000), lab.sized(448, 1984) + tail];
         let layer = Layer::plain(DType::BF16, sizes);
         lab.case(format!("{warp:?}"), |lab| {
             let layers = [layer, Layer { norm: true, accumulate: true, ..layer }, Layer::plain(DType::F16, sizes)];

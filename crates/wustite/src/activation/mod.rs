@@ -57,7 +57,7 @@ pub struct GatedActivation {
     spec: GatedActivationSpec,
     device: Device,
     kernels: Option<Kernels<kernel::Params>>,
-    /// Gives each thread two chunks, which is faster once there are enough blocks to fill the GPU.
+    /// Gives each thread two chunks, which is faster once the blocks fill the GPU several times over.
     twice: Option<Function<kernel::Params>>,
 }
 
@@ -96,11 +96,11 @@ impl GatedActivation {
                 Activation::Gelu => kernel::Function::Gelu,
                 Activation::GeluTanh => kernel::Function::GeluTanh,
             },
-            // Past this size, launches in a row take up to a fifth longer if each lets the next start early.
+            // Past this size, launches in a row take up to a tenth longer if each lets the next start early.
             crowded: u32::from(blocks > 4 * multiprocessors),
         };
         let (function, blocks) = match &self.twice {
-            Some(twice) if chunk > 1 && blocks > 16 * multiprocessors => (twice, blocks.div_ceil(2)),
+            Some(twice) if chunk > 1 && blocks > 64 * multiprocessors => (twice, blocks.div_ceil(2)),
             _ => (function, blocks),
         };
         // SAFETY: the kernel touches the elements of the three admitted views, which are aligned as it needs.
