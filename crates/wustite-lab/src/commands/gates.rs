@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 
 use super::{matches, write_json};
 use crate::families;
-use crate::harness::{Gate, Level, Outcome, Target};
+use crate::harness::{Gate, Level, Outcome, Target, coverage};
 
 #[derive(Clone, Debug, Default, clap::Args)]
 pub struct Args {
@@ -43,6 +43,12 @@ impl Args {
         families::gates().into_iter().filter(wanted).collect()
     }
 
+    fn selects_every_device_gate(&self) -> bool {
+        self.filters.is_empty()
+            && self.skip.is_empty()
+            && (self.level.is_empty() || self.level.contains(&Level::Device))
+    }
+
     /// Runs the selected gates, with a line for each.
     pub fn outcomes(&self) -> Result<Vec<Outcome>> {
         let mut outcomes = Vec::new();
@@ -50,14 +56,16 @@ impl Args {
             let mut device = target.open()?;
             for gate in self.selected(target) {
                 let outcome = gate.run(target, &device, !self.small);
-                let Outcome { name, level, seconds, failure, .. } = &outcome;
-                let verdict = if failure.is_some() { "FAILED" } else { "ok" };
-                println!("{verdict:7}{target:18}{level:10}{name:44}{seconds:6.2} s");
-                if let Some(failure) = failure {
-                    println!("       {failure}");
+                println!("{outcome}");
+                if outcome.failure.is_some() {
                     // A lost device would fail every later gate for this one's fault.
                     device = target.open().unwrap_or(device);
                 }
+                outcomes.push(outcome);
+            }
+            if target != Target::Cpu && self.selects_every_device_gate() {
+                let outcome = coverage::every_kernel(Level::Device, target, &outcomes)?;
+                println!("{outcome}");
                 outcomes.push(outcome);
             }
         }

@@ -1,5 +1,6 @@
 //! A named check of one claim.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
@@ -72,6 +73,18 @@ pub struct Outcome {
     pub seconds: f64,
     pub cases: Vec<String>,
     pub checks: Vec<Check>,
+    /// Those that it launched.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub kernels: BTreeSet<String>,
+}
+
+impl fmt::Display for Outcome {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { name, level, target, seconds, failure, .. } = self;
+        let verdict = if failure.is_some() { "FAILED" } else { "ok" };
+        write!(f, "{verdict:7}{target:18}{level:10}{name:44}{seconds:6.2} s")?;
+        failure.iter().try_for_each(|failure| write!(f, "\n       {failure}"))
+    }
 }
 
 impl Gate {
@@ -135,6 +148,7 @@ impl Gate {
     pub fn run(&self, target: Target, device: &Device, large: bool) -> Outcome {
         let started = Instant::now();
         let (mut cases, mut checks) = Default::default();
+        device.take_launched();
         let result = Lab::new(target, device, &self.name, large).and_then(|mut lab| {
             lab.replays = self.level == Level::Graph;
             let result = catch_unwind(AssertUnwindSafe(|| (self.body)(&mut lab)));
@@ -149,6 +163,7 @@ impl Gate {
             seconds: (started.elapsed().as_secs_f64() * 1e3).round() / 1e3,
             cases,
             checks,
+            kernels: device.take_launched().into_iter().map(str::to_owned).collect(),
         }
     }
 }

@@ -2,6 +2,7 @@
 
 pub mod accuracy;
 mod bench;
+pub mod coverage;
 mod data;
 mod gate;
 mod lab;

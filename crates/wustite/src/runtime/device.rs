@@ -95,6 +95,9 @@ struct Inner {
     /// How many more driver calls succeed, and the error of those that follow.
     #[cfg(feature = "emulator")]
     failure: std::sync::Mutex<Option<(usize, Error)>>,
+    /// Unset until a test asks, so that a timed launch takes no lock.
+    #[cfg(feature = "emulator")]
+    launched: OnceLock<std::sync::Mutex<std::collections::BTreeSet<&'static str>>>,
 }
 
 /// A loaded kernel that takes `P`. Plans load theirs, so that a run never has to.
@@ -130,6 +133,8 @@ impl Device {
             lost: OnceLock::new(),
             #[cfg(feature = "emulator")]
             failure: Default::default(),
+            #[cfg(feature = "emulator")]
+            launched: OnceLock::new(),
         }))
     }
 
@@ -186,6 +191,20 @@ impl Device {
         let cause = "an injected failure".to_owned();
         let error = if fatal { Error::DeviceLost(cause) } else { Error::Driver { call: "the driver", cause } };
         *super::lock(&self.0.failure) = Some((calls, error));
+    }
+
+    /// The kernels launched since the last call. For this project's tests.
+    #[cfg(feature = "emulator")]
+    #[doc(hidden)]
+    pub fn take_launched(&self) -> std::collections::BTreeSet<&'static str> {
+        std::mem::take(&mut super::lock(self.0.launched.get_or_init(Default::default)))
+    }
+
+    #[cfg(feature = "emulator")]
+    pub(super) fn note_launch(&self, entry: &'static Entry) {
+        if let Some(launched) = self.0.launched.get() {
+            super::lock(launched).insert(entry.name);
+        }
     }
 
     /// Whether this is the CPU.

@@ -161,6 +161,8 @@ impl<'s> Scope<'s> {
             // The stream keeps only its own device's modules loaded.
             self.retain(Arc::new(function.device.clone()));
         }
+        #[cfg(feature = "emulator")]
+        function.device.note_launch(function.entry);
         let launch = Launch {
             function: function.handle,
             entry: function.entry,

@@ -11,7 +11,7 @@ use rayon::prelude::*;
 use super::{Args, Keeper, kernel_sets};
 use crate::evidence::{CommandResult, Record, Results, first_line};
 use crate::families;
-use crate::harness::{Level, Outcome, Target};
+use crate::harness::{Level, Outcome, Target, coverage};
 
 const TOOLS: [&str; 4] = ["memcheck", "synccheck", "initcheck", "racecheck"];
 /// Gates with this in their name run another vendor's kernels. What the tools say of those is recorded, not judged.
@@ -44,14 +44,18 @@ fn run_cell(sanitizer: &Path, seconds: u32, tool: &str, target: Target, family: 
     // `timeout` ends the sanitizer's child too.
     let mut command = Command::new("timeout");
     command.args(["--kill-after=2", &seconds.to_string()]).arg(sanitizer).args(options);
-    let output = command.arg(std::env::current_exe()?).args(arguments.split(' ')).output()?;
+    let json = tempfile::NamedTempFile::new()?;
+    let output =
+        command.arg(std::env::current_exe()?).args(arguments.split(' ')).arg("--json").arg(json.path()).output()?;
+    // Gates that were cut short wrote nothing, and fail below.
+    let gates: Vec<Outcome> = serde_json::from_slice(&std::fs::read(json.path())?).unwrap_or_default();
     let text = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes)).concat();
     let summary = text
         .lines()
         .rfind(|line| line.contains("SUMMARY"))
         .unwrap_or(if output.status.code() == Some(124) { "out of time" } else { "no summary" })
         .trim_start_matches(['=', ' ']);
-    let (gates, findings): (Vec<_>, Vec<_>) = text.lines().partition(|line| line.starts_with("ok "));
+    let findings: Vec<_> = text.lines().filter(|line| !line.starts_with("ok ")).take(SHOWN_LINES).collect();
     // Racecheck's warnings do not change its exit status.
     let clean = output.status.success() && summary.contains("SUMMARY: 0 ");
     println!(
@@ -63,10 +67,11 @@ fn run_cell(sanitizer: &Path, seconds: u32, tool: &str, target: Target, family: 
         name: family.to_owned(),
         level: Level::Sanitizer,
         target: target.to_string(),
-        failure: (!clean).then(|| format!("{summary}\n{}", findings[..findings.len().min(SHOWN_LINES)].join("\n"))),
+        failure: (!clean).then(|| format!("{summary}\n{}", findings.join("\n"))),
         seconds: started.elapsed().as_secs_f64().round(),
-        cases: gates.iter().filter_map(|line| line.split_whitespace().nth(3)).map(str::to_owned).collect(),
+        cases: gates.iter().map(|gate| gate.name.clone()).collect(),
         checks: Vec::new(),
+        kernels: gates.into_iter().flat_map(|gate| gate.kernels).collect(),
     };
     let command = format!("compute-sanitizer {} wustite-lab {arguments}", options.join(" "));
     Ok(Cell { command, summary: summary.to_owned(), outcome })
@@ -101,8 +106,12 @@ pub fn run(args: &Args, level: Level, subjects: &[String], keeper: &mut Keeper<'
                 "Anything about cuBLASLt's own kernels: the sanitizers' words on them are only recorded.".to_owned(),
             );
         } else {
-            cells.iter().filter_map(|cell| cell.outcome.failure.as_ref()).for_each(|failure| println!("{failure}"));
-            record.results = Results::Gates(cells.into_iter().map(|cell| cell.outcome).collect());
+            let mut outcomes: Vec<_> = cells.into_iter().map(|cell| cell.outcome).collect();
+            for &target in &targets {
+                outcomes.push(coverage::every_kernel(level, target, &outcomes)?);
+            }
+            outcomes.iter().filter_map(|outcome| outcome.failure.as_ref()).for_each(|failure| println!("{failure}"));
+            record.results = Results::Gates(outcomes);
             record.accepted.push(format!("{subject} finds nothing in the listed gates."));
             record.excluded.extend([
                 "Sanitizer runs of full-size cases, and of lifecycle and graph gates.",
