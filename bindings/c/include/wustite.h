@@ -35,6 +35,9 @@
 // A step may have trees of queries.
 #define WUSTITE_TREES 65536
 
+// Each run has a `gate` for its output.
+#define WUSTITE_OUTPUT_GATE 131072
+
 // A slot of the state has a few more rows, so that most decode steps need not write the rest. The results are the same.
 #define WUSTITE_JOURNALED 8192
 
@@ -223,8 +226,8 @@ typedef struct wustite_attention_spec {
   size_t size;
   // BF16 or F16; on the CPU, F32 too.
   wustite_dtype dtype;
-  // Any of `WUSTITE_NOT_CAUSAL`, `WUSTITE_LSE_BASE_2`, `WUSTITE_BATCH_INVARIANT`, `WUSTITE_LATENT` and
-  // `WUSTITE_TREES`.
+  // Any of `WUSTITE_NOT_CAUSAL`, `WUSTITE_LSE_BASE_2`, `WUSTITE_BATCH_INVARIANT`, `WUSTITE_LATENT`,
+  // `WUSTITE_TREES` and `WUSTITE_OUTPUT_GATE`.
   uint32_t flags;
   size_t query_heads;
   size_t kv_heads;
@@ -287,6 +290,8 @@ typedef struct wustite_attention_args {
   const struct wustite_tensor *key_scales;
   // Like `key_scales`, and given with it.
   const struct wustite_tensor *value_scales;
+  // With `WUSTITE_OUTPUT_GATE`, like `out`: the output is multiplied by its sigmoid. Otherwise null.
+  const struct wustite_tensor *gate;
 } wustite_attention_args;
 
 // Describes the gated delta rule, with the convolution, norms and gates that Qwen3.5 has around it.

@@ -17,6 +17,8 @@ pub const WUSTITE_BATCH_INVARIANT: u32 = 4;
 pub const WUSTITE_LATENT: u32 = 32768;
 /// A step may have trees of queries.
 pub const WUSTITE_TREES: u32 = 65536;
+/// Each run has a `gate` for its output.
+pub const WUSTITE_OUTPUT_GATE: u32 = 131072;
 
 /// Describes attention for decode, prefill or any mix.
 #[repr(C)]
@@ -24,8 +26,8 @@ pub struct wustite_attention_spec {
     pub size: usize,
     /// BF16 or F16; on the CPU, F32 too.
     pub dtype: wustite_dtype,
-    /// Any of `WUSTITE_NOT_CAUSAL`, `WUSTITE_LSE_BASE_2`, `WUSTITE_BATCH_INVARIANT`, `WUSTITE_LATENT` and
-    /// `WUSTITE_TREES`.
+    /// Any of `WUSTITE_NOT_CAUSAL`, `WUSTITE_LSE_BASE_2`, `WUSTITE_BATCH_INVARIANT`, `WUSTITE_LATENT`,
+    /// `WUSTITE_TREES` and `WUSTITE_OUTPUT_GATE`.
     pub flags: u32,
     pub query_heads: usize,
     pub kv_heads: usize,
@@ -90,6 +92,8 @@ pub struct wustite_attention_args {
     pub key_scales: *const wustite_tensor,
     /// Like `key_scales`, and given with it.
     pub value_scales: *const wustite_tensor,
+    /// With `WUSTITE_OUTPUT_GATE`, like `out`: the output is multiplied by its sigmoid. Otherwise null.
+    pub gate: *const wustite_tensor,
 }
 
 /// Planned attention, with its workspace.
@@ -104,9 +108,15 @@ pub unsafe extern "C" fn wustite_attention_create(
     // SAFETY: the header's contract.
     unsafe {
         plan(device, spec, out, |given, device| {
-            let known =
-                [WUSTITE_NOT_CAUSAL, WUSTITE_LSE_BASE_2, WUSTITE_BATCH_INVARIANT, WUSTITE_LATENT, WUSTITE_TREES];
-            let [not_causal, base_2, invariant, latent, trees] = flags(given.flags, known)?;
+            let known = [
+                WUSTITE_NOT_CAUSAL,
+                WUSTITE_LSE_BASE_2,
+                WUSTITE_BATCH_INVARIANT,
+                WUSTITE_LATENT,
+                WUSTITE_TREES,
+                WUSTITE_OUTPUT_GATE,
+            ];
+            let [not_causal, base_2, invariant, latent, trees, gated] = flags(given.flags, known)?;
             let spec =
                 AttentionSpec::new(dtype("spec", given.dtype)?, given.query_heads, given.kv_heads, given.head_dim)
                     .capacity(given.max_requests, given.max_tokens, given.max_page_ids)
@@ -114,6 +124,7 @@ pub unsafe extern "C" fn wustite_attention_create(
                     .lse_base_2(base_2)
                     .batch_invariant(invariant)
                     .trees(trees)
+                    .output_gate(gated)
                     .with(optional_dtype("cache_dtype", given.cache_dtype)?, AttentionSpec::cache_dtype)
                     .with(set(given.value_dim as usize), AttentionSpec::value_dim)
                     .with(latent.then_some(given.value_dim as usize), AttentionSpec::latent)
@@ -176,7 +187,8 @@ pub unsafe extern "C" fn wustite_attention_run(
             (handle("attention", attention)?, handle("stream", stream)?, sized("args", args)?);
         let options = AttentionOptions::new()
             .with(stream.optional("lse", args.lse)?, AttentionOptions::lse)
-            .with(stream.optional("sinks", args.sinks)?, AttentionOptions::sinks);
+            .with(stream.optional("sinks", args.sinks)?, AttentionOptions::sinks)
+            .with(stream.optional("gate", args.gate)?, AttentionOptions::gate);
         let (queries, out) = (stream.view("queries", args.queries)?, stream.view("out", args.out)?);
         let cache = stream.cache([args.keys, args.values], [args.key_scales, args.value_scales])?;
         stream.issue(|s| attention.0.run_with(s, queries, &cache, out, options))

@@ -37,7 +37,7 @@ impl Attention {
         dtype, query_heads, kv_heads, head_dim, *, device, page_size=16, max_requests=256, max_tokens=16384,
         max_page_ids=1048576, causal=true, window=None, scale=None, soft_cap=None, lse_base_2=false,
         batch_invariant=false, algorithm=None, cache_dtype=None, value_dim=None, latent=None, trees=false,
-        longest_query=None,
+        longest_query=None, output_gate=false,
     ))]
     fn new(
         dtype: &Object<'_>,
@@ -61,6 +61,7 @@ impl Attention {
         latent: Option<usize>,
         trees: bool,
         longest_query: Option<usize>,
+        output_gate: bool,
     ) -> Result<Self> {
         if latent.zip(value_dim).is_some_and(|(latent, value_dim)| latent != value_dim) {
             return Err(invalid("value_dim", "differs from `latent`, which is the size of the values too"));
@@ -81,6 +82,7 @@ impl Attention {
             .with(value_dim, AttentionSpec::value_dim)
             .with(latent, AttentionSpec::latent)
             .trees(trees)
+            .output_gate(output_gate)
             .lse_base_2(lse_base_2)
             .batch_invariant(batch_invariant)
             .with(algorithm, AttentionSpec::algorithm);
@@ -147,7 +149,9 @@ impl Attention {
     }
 
     /// Attends for one layer, and returns `out`: [tokens, query_heads, the values' head size].
-    #[pyo3(signature = (queries, keys, values, *, sinks=None, lse=None, out=None, key_scales=None, value_scales=None))]
+    #[pyo3(signature = (
+        queries, keys, values, *, sinks=None, lse=None, out=None, key_scales=None, value_scales=None, gate=None,
+    ))]
     fn run<'py>(
         &self,
         py: Python<'py>,
@@ -159,17 +163,20 @@ impl Attention {
         out: Option<&Object<'py>>,
         key_scales: Option<&Object<'py>>,
         value_scales: Option<&Object<'py>>,
+        gate: Option<&Object<'py>>,
     ) -> Result<Object<'py>> {
         let call = Call::new(py)?;
         let queries = call.read("queries", queries)?;
         let cache =
             Cache::new(&call, [call.read("keys", keys)?, call.read("values", values)?], key_scales, value_scales)?;
         let (sinks, lse) = (call.read_optional("sinks", sinks)?, call.write_optional("lse", lse)?);
+        let gate = call.read_optional("gate", gate)?;
         let heads = queries.view().shape().get(1).copied().unwrap_or(0);
         let (shape, cache) = ([queries.rows(), heads, cache.values.width()], cache.view()?);
         let out = call.output("out", out, &queries, queries.view().dtype(), &shape)?;
         let options =
             AttentionOptions::new().with(view(&sinks), AttentionOptions::sinks).with(view(&lse), AttentionOptions::lse);
+        let options = options.with(view(&gate), AttentionOptions::gate);
         call.issue_with(&self.0, |plan, s| plan.run_with(s, queries.view(), &cache, out.view(), options))?;
         Ok(out.object)
     }

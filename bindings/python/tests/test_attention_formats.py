@@ -58,3 +58,19 @@ def test_a_node_of_a_tree_sees_its_own_path(device: str, module: Any) -> None:
         assert_rows_close(out[node : node + 1], reference.attention(q[node : node + 1], k[seen], v[seen])[0])
     with pytest.raises(ValueError, match="token 1 has parent 2"):
         attention.update_ragged(ints("cpu", [0, 4]), ints("cpu", [0, 10]), 10, parents=ints("cpu", [-1, 2, 0, 1]))
+
+
+def test_a_gate_multiplies_the_output_by_its_sigmoid(device: str, module: Any) -> None:
+    (q, gate), (k, v) = normal(device, 3, 2, 512).split(256, -1), normal(device, 2, 10, 1, 256)
+    gated, plain = (
+        module.Attention(DTYPE, 2, 1, 256, device=device, page_size=None, output_gate=on) for on in (True, False)
+    )
+    for attention in (gated, plain):
+        attention.update_ragged(ints(device, [0, 3]), ints(device, [0, 10]), 10)
+    assert_rows_close(gated.run(q, k, v, gate=gate), reference.attention(q, k, v)[0] * gate.float().sigmoid())
+    with pytest.raises(ValueError, match="`gate` is missing"):
+        gated.run(q, k, v)
+    with pytest.raises(ValueError, match="no `output_gate`"):
+        plain.run(q, k, v, gate=gate)
+    with pytest.raises(ValueError, match="gate"):
+        gated.run(q, k, v, gate=gate, out=gate)

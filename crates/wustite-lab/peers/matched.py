@@ -92,7 +92,9 @@ def main() -> None:
     if not args.baseline:
         if os.environ.get("FLASHINFER_USE_CUDA_NORM") != "1":
             sys.exit("error: set FLASHINFER_USE_CUDA_NORM=1, which selects the norm kernel that the method names")
-        imports.flashinfer()
+        # Before vLLM's folder can supply another version. Some suites have only vLLM as their peer.
+        if importlib.util.find_spec("flashinfer"):
+            imports.flashinfer()
         imports.vllm_folder = args.vllm
     baseline, rows, passed = args.baseline and load_build(args.baseline), [], True
     # Graphs cannot be captured on the default stream.

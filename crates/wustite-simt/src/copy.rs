@@ -8,3 +8,9 @@ use crate::{Global, Shared, raw};
 pub fn start<T, U>(to: Shared<T>, from: Global<U>, live: bool) {
     raw::copy_async(to.address(), from.address(), live);
 }
+
+/// [`start`] for data that is read once, which Hopper's L2 then gives up first.
+#[inline(always)]
+pub fn start_streaming<T, U>(to: Shared<T>, from: Global<U>) {
+    raw::copy_async_streaming(to.address(), from.address());
+}

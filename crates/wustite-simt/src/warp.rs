@@ -1,7 +1,7 @@
 //! Exchanges within a warp. All 32 lanes must make each call together.
 
 use crate::raw;
-pub use crate::raw::{ballot, elect, shuffle, shuffle_xor, sync_warp as sync};
+pub use crate::raw::{ballot, elect, shuffle, shuffle_in_eights, shuffle_xor, sync_warp as sync};
 
 /// This thread's lane.
 #[inline(always)]

@@ -18,6 +18,8 @@
     ("wustite_kernels::attention::warpgroups::general::latent", KernelSet::Hopper, include_bytes!("attention-warpgroups-general-latent.hopper.zst")),
     ("wustite_kernels::attention::warps::entries", KernelSet::Hopper, include_bytes!("attention-warps.hopper.zst")),
     ("wustite_kernels::attention::warps::entries", KernelSet::Portable, include_bytes!("attention-warps.portable.zst")),
+    ("wustite_kernels::attention::wide_merge", KernelSet::Hopper, include_bytes!("attention-wide_merge.hopper.zst")),
+    ("wustite_kernels::attention::wide_merge", KernelSet::Portable, include_bytes!("attention-wide_merge.portable.zst")),
     ("wustite_kernels::chain::entries::fp8", KernelSet::Hopper, include_bytes!("chain-fp8.hopper.zst")),
     ("wustite_kernels::chain::entries::plain", KernelSet::Hopper, include_bytes!("chain-plain.hopper.zst")),
     ("wustite_kernels::chain::quantize", KernelSet::Hopper, include_bytes!("chain-quantize.hopper.zst")),

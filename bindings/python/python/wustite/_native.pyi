@@ -214,6 +214,7 @@ class Attention:
         latent: int | None = None,
         trees: bool = False,
         longest_query: int | None = None,
+        output_gate: bool = False,
     ) -> Self: ...
     def update_csr(
         self,
@@ -264,6 +265,7 @@ class Attention:
         out: _A | None = None,
         key_scales: Array | None = None,
         value_scales: Array | None = None,
+        gate: Array | None = None,
     ) -> _A:
         """Attends for one layer.
 
@@ -275,6 +277,7 @@ class Attention:
             lse: float32 [tokens, query_heads], written
             out: float [tokens, query_heads, value_dim]
             key_scales, value_scales: float32 [1] or [kv_heads], for an FP8 cache
+            gate: like out, for a plan with output_gate
         """
 
 @disjoint_base

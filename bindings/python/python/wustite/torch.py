@@ -79,7 +79,7 @@ _define(
     "attention",
     wustite.Attention.run,
     "int plan, Tensor queries, Tensor keys, Tensor values",
-    f"Tensor? sinks, Tensor(a!)? lse, Tensor(b!) out, {_SCALES}",
+    f"Tensor? sinks, Tensor(a!)? lse, Tensor(b!) out, {_SCALES}, Tensor? gate",
 )
 _define(
     "delta_rule",
@@ -234,9 +234,10 @@ class Attention(_Numbered, wustite.Attention):
         out: Any = None,
         key_scales: Any = None,
         value_scales: Any = None,
+        gate: Any = None,
     ) -> Any:
         out = queries.new_empty((*queries.shape[:-1], values.shape[-1])) if out is None else out
-        _ops.attention(self._number, queries, keys, values, sinks, lse, out, key_scales, value_scales)
+        _ops.attention(self._number, queries, keys, values, sinks, lse, out, key_scales, value_scales, gate)
         return out
 
 

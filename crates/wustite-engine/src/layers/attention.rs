@@ -38,6 +38,11 @@ impl Heads {
         [qkv, Buffer { role: "attended", width: self.queries * self.dim }]
     }
 
+    /// Whether attention applies its gate itself. A GPU would run smaller heads at this size.
+    fn gates_in_attention(&self, setup: Setup, device: &Device) -> bool {
+        self.gated && setup.fused && (self.dim == 256 || device.is_cpu())
+    }
+
     pub(super) fn cache_need(&self) -> Need {
         Need { window: self.window, width: self.kv * self.dim }
     }
@@ -86,6 +91,7 @@ pub(crate) struct Attention {
     place: Place,
     /// Its index in [`AttentionPlans`].
     plans: usize,
+    /// For a gate that attention does not apply itself.
     gate: Option<Arc<GatedActivation>>,
     output: Linear,
     fused: bool,
@@ -102,7 +108,8 @@ impl AttentionSpec {
             None => None,
         };
         let rope = loader.plan(rope.rotary_dim(self.rope.rotated(self.heads.dim)), wustite::RopeSpec::plan)?;
-        let gate = self.heads.gated.then(|| GatedActivationSpec::new(precision.activations, Activation::Sigmoid));
+        let gates_apart = self.heads.gated && !self.heads.gates_in_attention(loader.setup, &all.device);
+        let gate = gates_apart.then(|| GatedActivationSpec::new(precision.activations, Activation::Sigmoid));
         let gate = gate.map(|spec| loader.plan(spec, GatedActivationSpec::plan)).transpose()?;
         let (qkv, output) = (self.qkv.load(loader)?, self.output.load(loader)?);
         let sinks =
@@ -166,9 +173,12 @@ impl Attention {
         }
         let options = self.sinks.iter().fold(AttentionOptions::new(), |options, sinks| options.sinks(sinks.view()));
         let out = attended.reshape(q.shape())?;
-        attention.run_with(s, q, &cache, out, options)?;
-        if let Some(gate) = &self.gate {
-            gate.run(s, q_and_gates.narrow(2, dim..2 * dim)?, out, out)?;
+        let gates = self.heads.gated.then(|| q_and_gates.narrow(2, dim..2 * dim)).transpose()?;
+        if let Some((gate, gates)) = self.gate.as_ref().zip(gates) {
+            attention.run_with(s, q, &cache, out, options)?;
+            gate.run(s, gates, out, out)?;
+        } else {
+            attention.run_with(s, q, &cache, out, gates.into_iter().fold(options, AttentionOptions::gate))?;
         }
         self.output.add(s, pass, attended)
     }
@@ -263,6 +273,7 @@ impl AttentionPlans {
             .cache_dtype(precision.cache)
             .scale(heads.scale)
             .longest_query(longest_query)
+            .output_gate(heads.gates_in_attention(self.setup, &self.device))
             .batch_invariant(batch_invariant)
             .capacity(rows, tokens, rows * group.table_length(capacity.context));
         let attention = heads.window.map_or(attention, |keys| attention.window(keys));

@@ -62,7 +62,7 @@ fn a_block_is_five_launches_with_a_delta_layer_and_seven_with_gated_attention() 
 
 /// Qwen3.5-35B-A3B in FP8, with its kinds of layers and formats, but narrow.
 #[test]
-fn a_step_of_the_fp8_mixture_is_six_launches_for_a_delta_block_and_eight_for_attention() {
+fn a_step_of_the_fp8_mixture_is_six_launches_for_a_delta_block_and_seven_for_attention() {
     let more = json!({
         "full_attention_interval": 2, "linear_num_key_heads": 1, "linear_num_value_heads": 1, "head_dim": 256,
         "num_experts": 16, "moe_intermediate_size": 64, "shared_expert_intermediate_size": 64,
@@ -74,7 +74,7 @@ fn a_step_of_the_fp8_mixture_is_six_launches_for_a_delta_block_and_eight_for_att
     let options = Options::new().max_sequences(1).max_batched_tokens(1).kv_cache_tokens(16);
     let runner = |blocks| Runner::new(&checkpoint("qwen3_5_moe_text", blocks, more.clone()), &emulator(), &options);
     let [two, three, four] = [2, 3, 4].map(|blocks| runner(blocks).unwrap().work.buckets[0].graph.nodes().kernels);
-    assert_eq!((three - two, four - three, two - (four - two)), (6, 8, 8));
+    assert_eq!((three - two, four - three, two - (four - two)), (6, 7, 8));
 }
 
 #[test]

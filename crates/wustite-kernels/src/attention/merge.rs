@@ -18,6 +18,9 @@ use super::shape::Shape;
 use super::softmax::finite;
 use super::work::{COUNTERS_PER_SLOT, Piece, VACANT};
 
+/// With 512 columns, a tile of more pieces is left to a second launch.
+pub const MOST_WIDE_PARTS: u32 = 4;
+
 /// The part of a tile that one warp writes: rows `first_row`, `first_row + row_step` and so on below `end_row`.
 #[derive(Clone, Copy)]
 pub struct Share {
@@ -39,7 +42,8 @@ impl Share {
         // An invariant tile has more slots than warps that fold them, so one counter for each is enough.
         let per_slot = const { if S::INVARIANT { 1 } else { COUNTERS_PER_SLOT } };
         let counter = params.workspace.counters.offset(piece.slot * per_slot + self.warp);
-        let wanted = piece.split != 0 && self.first_row < piece.rows && warp::lane() == 0;
+        let is_left = const { S::OUTPUT_CHUNKS > 32 && !S::INVARIANT } && piece.parts() > MOST_WIDE_PARTS;
+        let wanted = piece.split != 0 && !is_left && self.first_row < piece.rows && warp::lane() == 0;
         Ticket(if wanted { counter.take_ticket(piece.parts() - 1) + 1 } else { 0 })
     }
 }
@@ -161,7 +165,7 @@ fn merge_row<S: Shape>(
         first += shape.batch as u32;
     }
     if live {
-        let to = Destination::output(params, piece, row, weight, member == 0);
+        let to = Destination::output::<S>(params, piece, row, weight, member == 0);
         for at in 0..shape.chunks {
             if !S::Extras::GENERAL || extras.has_output_chunk(chunk(at)) {
                 to.store::<S::Query>(chunk(at), sums[at]);

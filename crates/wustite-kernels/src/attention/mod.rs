@@ -6,6 +6,7 @@ pub mod general_warps;
 pub mod invariant;
 mod masking;
 mod merge;
+pub use merge::MOST_WIDE_PARTS;
 mod output;
 pub mod params;
 pub mod planner;
@@ -18,4 +19,6 @@ pub mod tree;
 #[cfg(any(not(target_arch = "nvptx64"), feature = "hopper"))]
 pub mod warpgroups;
 pub mod warps;
+#[cfg(not(wustite_family = "invariant"))]
+pub mod wide_merge;
 pub mod work;

@@ -2,7 +2,7 @@
 
 use core::f32::consts::LOG2_E;
 
-use wustite_simt::math::{exp2, fma, log2, recip};
+use wustite_simt::math::{exp2, fma, log2, recip, sigmoid};
 use wustite_simt::{Global, Half, warp};
 
 use super::extras::Options;
@@ -10,6 +10,7 @@ use super::params::Params;
 use super::shape::Shape;
 use super::softmax::{Softmax, finite};
 use super::work::{HIGHEST_IN_SLOT, Piece};
+use crate::common::chunk::{Chunk, Eight};
 
 /// A row's weights sum to `total`, relative to the base-2 logit `reference`.
 #[derive(Clone, Copy)]
@@ -40,6 +41,8 @@ pub struct Destination {
     pub factor: f32,
     /// Of a word. The output takes any, so code that can only write there has no check.
     highest: u32,
+    /// Of the output's row, or null.
+    gate: Global<[u32; 4]>,
 }
 
 impl Destination {
@@ -54,17 +57,17 @@ impl Destination {
         leads: bool,
     ) -> Self {
         if piece.split == 0 {
-            return Self::output(params, piece, row, weight, leads);
+            return Self::output::<S>(params, piece, row, weight, leads);
         }
         let (lse, row) = params.partial::<S>(piece.slot + piece.part(), row, first_chunk);
         if leads {
             lse.store_relaxed(weight.lse().to_bits().min(HIGHEST_IN_SLOT));
         }
-        Self { row, factor: weight.normaliser(), highest: HIGHEST_IN_SLOT }
+        Self { row, factor: weight.normaliser(), highest: HIGHEST_IN_SLOT, gate: Global::NULL }
     }
 
     #[inline(always)]
-    pub fn output(params: &Params, piece: &Piece, row: u32, mut weight: Weight, leads: bool) -> Self {
+    pub fn output<S: Shape>(params: &Params, piece: &Piece, row: u32, mut weight: Weight, leads: bool) -> Self {
         let (token, head) = params.unpack_row(piece, row);
         let token = piece.first_token + token;
         let mut kept = 1.0;
@@ -77,7 +80,15 @@ impl Destination {
         if leads && !params.lse.base.is_null() {
             params.lse.at(token, head).store(weight.lse() * params.lse_scale);
         }
-        Self { row: params.out.at(token, head), factor: kept * weight.normaliser(), highest: u32::MAX }
+        let gate = if S::GATES && !params.gate.base.is_null() { params.gate.at(token, head) } else { Global::NULL };
+        Self { row: params.out.at(token, head), factor: kept * weight.normaliser(), highest: u32::MAX, gate }
+    }
+
+    /// The same, from a later chunk on.
+    #[inline(always)]
+    fn skip(self, chunks: u32) -> Self {
+        let gate = if self.gate.is_null() { self.gate } else { self.gate.offset(chunks) };
+        Self { row: self.row.offset(chunks), gate, ..self }
     }
 
     /// Normalises and rounds two sums.
@@ -90,7 +101,17 @@ impl Destination {
     #[inline(always)]
     pub fn store<H: Half>(&self, chunk: u32, sums: [f32; 8]) {
         let pair = |at: usize| self.pack::<H>(sums[at], sums[at + 1]);
-        self.row.offset(chunk).store_relaxed([pair(0), pair(2), pair(4), pair(6)]);
+        self.put::<H>(chunk, [pair(0), pair(2), pair(4), pair(6)]);
+    }
+
+    /// Any gate takes the rounded values, so that it gives the same bits however a tile was finished.
+    #[inline(always)]
+    fn put<H: Half>(&self, chunk: u32, mut pairs: [u32; 4]) {
+        if !self.gate.is_null() {
+            let (gates, values) = (Eight::<H>::load(self.gate.cast(), chunk), Eight::<H>::from_bits(pairs));
+            pairs = Eight::<H>::from_fn(|i| sigmoid(gates.get(i)) * values.get(i)).bits();
+        }
+        self.row.offset(chunk).store_relaxed(pairs);
     }
 }
 
@@ -115,7 +136,7 @@ pub fn store_tiles<S: Shape>(
         let weight = Weight { reference: softmax.reference[half], total: totals[half] };
         let to =
             Destination::of::<S>(params, piece, row.min(piece.rows - 1), weight, first_chunk, live && lane % 4 == 0);
-        let first = to.row.offset(first_chunk + lane % 4);
+        let first = to.skip(first_chunk + lane % 4);
         for four in 0..sums.len() / 4 {
             let pair = |at: usize| {
                 let tile = sums[4 * four + at];
@@ -126,7 +147,7 @@ pub fn store_tiles<S: Shape>(
                 continue;
             }
             if live {
-                first.offset(4 * four as u32).store_relaxed(chunk);
+                first.put::<S::Query>(4 * four as u32, chunk);
             }
         }
     }

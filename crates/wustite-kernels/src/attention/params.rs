@@ -80,6 +80,8 @@ pub struct Params {
     pub lse_scale: f32,
     /// 64 bits, so that the struct has no padding.
     pub zero: u64,
+    /// What [`Shape::GATES`] multiplies the output by the sigmoid of. Its base is null if there is none.
+    pub gate: Heads,
 }
 
 impl Params {

@@ -7,6 +7,9 @@ use wustite_simt::{Columns, E4m3, Element, Format, Half, N, Size};
 use super::extras::{Extras, Options};
 use super::masking::{Band, Masking};
 
+/// The size of values whose kernels can gate their output. It is that of the models which have such a gate.
+pub const GATED_SIZE: u32 = 256;
+
 pub trait Shape {
     /// Also the type of the weights, and of the output.
     type Query: Half;
@@ -26,6 +29,8 @@ pub trait Shape {
     const FP8: bool = matches!(Self::Cache::FORMAT, Format::E4m3);
     /// Of 16 bytes, in a row of the output.
     const OUTPUT_CHUNKS: u32 = Self::Query::FORMAT.bytes(Self::ValueSize::VALUE) / 16;
+    /// Whether it can gate its output.
+    const GATES: bool = Self::ValueSize::VALUE == GATED_SIZE;
     const KEY: Key = Key {
         query: Self::Query::FORMAT,
         cache: Self::Cache::FORMAT,

@@ -232,11 +232,20 @@ fn widen_e4m3<H: Half>(bytes: u32, pair: usize) -> u32 {
 
 /// Nibbles `register` and `register + 4`, in the same way.
 #[inline(always)]
-fn widen_e2m1<H: Half>(nibbles: u32, register: usize) -> u32 {
+fn spread_e2m1<H: Half>(nibbles: u32, register: usize) -> u32 {
     let (from, to) = (4 * register as u32, H::MANTISSA_BITS - 1);
+    if to + 4 <= 12 {
+        // One multiplication puts a copy of each nibble at the sign, and another at the low end of the exponent.
+        let (bytes, from) = (nibbles >> (from & 8), from % 8);
+        return ((bytes & twice(0xf << from)) * (1 << (12 - from) | 1 << (to - from))) & twice(0x8000 | 7 << to);
+    }
     let magnitudes = if from < to { nibbles << (to - from) } else { nibbles >> (from - to) };
-    let bits = (nibbles << (12 - from)) & twice(0x8000) | magnitudes & twice(7 << to);
-    H::multiply_pairs(bits, power_of_two::<H>(H::EXPONENT_BIAS - 1))
+    (nibbles << (12 - from)) & twice(0x8000) | magnitudes & twice(7 << to)
+}
+
+#[inline(always)]
+fn widen_e2m1<H: Half>(nibbles: u32, register: usize) -> u32 {
+    H::multiply_pairs(spread_e2m1::<H>(nibbles, register), power_of_two::<H>(H::EXPONENT_BIAS - 1))
 }
 
 #[inline(always)]
@@ -336,7 +345,7 @@ impl Decoder<Bf16> for Mxfp4Decoder {
     }
 }
 
-/// MXFP4 with its scales on the sums, as FP8 has them, in half the instructions. Scales over 2^61 give infinity or NaN.
+/// MXFP4 with its scales on the sums, as FP8 has them, in fewer instructions. Scales over 2^61 give infinity or NaN.
 pub struct Mxfp4SumsDecoder;
 
 impl Decoder<Bf16> for Mxfp4SumsDecoder {
@@ -361,15 +370,10 @@ impl Decoder<Bf16> for Mxfp4SumsDecoder {
         Group { factors: Some(Bf16::unpack(Bf16::multiply_pairs(scales, rest))), offsets: 0 }
     }
 
-    /// One multiplication puts a copy of each nibble at the sign, and another at the low end of the exponent.
     #[inline(always)]
     fn widen_exactly(place: RunPlace, _: &Bricks, _: Group) -> Run<Bf16> {
-        let (codes, to): ([u32; 2], _) = (place.codes.cast().load(), Bf16::MANTISSA_BITS - 1);
-        run_of(|step, register| {
-            let (bytes, from) = (codes[step] >> (register / 2 * 8), register as u32 % 2 * 4);
-            let copies = (bytes & twice(0xf << from)) * (1 << (12 - from) | 1 << (to - from));
-            copies & twice(0x8000 | 7 << to)
-        })
+        let codes: [u32; 2] = place.codes.cast().load();
+        run_of(|step, register| spread_e2m1::<Bf16>(codes[step], register))
     }
 }
 

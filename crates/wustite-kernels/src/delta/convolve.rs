@@ -3,6 +3,7 @@
 use wustite_simt::{Bf16, F16, Half, block, grid, kernel, math};
 
 use super::CHUNK;
+use super::gates::silu;
 use super::params::Params;
 use super::request::{CONTINUES, Request};
 use super::window::{Channels, Four, narrow};
@@ -30,7 +31,7 @@ fn convolve<H: Half>(params: &Params) {
         let (out, tokens) = (params.out.columns(channels.index), request.tokens.min(if is_chunk { CHUNK } else { !0 }));
         let mut position = 0;
         while position < tokens {
-            let outputs = channels.load::<H, RUN>(params, request, position);
+            let outputs = channels.load::<H, RUN>(params, request, position, silu);
             for &output in &outputs {
                 if position < tokens {
                     out.row(request.first_token + position).cast::<Four>().store(narrow::<H>(output));

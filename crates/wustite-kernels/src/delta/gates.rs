@@ -3,7 +3,7 @@
 use core::f32::consts::{LN_2, LOG2_E};
 
 use wustite_simt::Half;
-use wustite_simt::math::{exp2, fma, log2, recip};
+use wustite_simt::math::{exp2, fma, log2, sigmoid};
 
 use super::params::{Params, Terms};
 
@@ -11,13 +11,16 @@ use super::params::{Params, Terms};
 pub const L2_EPSILON: f32 = 1e-6;
 
 #[inline(always)]
-fn sigmoid(x: f32) -> f32 {
-    recip(1.0 + exp2(x * -LOG2_E))
-}
-
-#[inline(always)]
 pub fn silu(x: f32) -> f32 {
     x * sigmoid(x)
+}
+
+/// With one special function for two, which would otherwise set a chunk's pace. A far negative `x` loses precision.
+#[cfg(any(not(target_arch = "nvptx64"), feature = "hopper"))]
+#[inline(always)]
+pub fn quick_silu(x: f32) -> f32 {
+    let half = 0.5 * x;
+    fma(half, wustite_simt::math::rough_tanh(half), half)
 }
 
 #[inline(always)]

@@ -144,6 +144,10 @@ pub struct Params {
     pub journaled: u32,
     /// The multiprocessors that are left to the scan while a lone long request's chunks are prepared.
     pub spared: u32,
+    /// Whether the recurrent kernel has shared memory for its next item's state.
+    pub stages_states: u32,
+    /// Equal captures must be equal to the byte.
+    pub padding: u32,
 }
 
 impl Params {

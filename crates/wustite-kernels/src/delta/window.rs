@@ -5,7 +5,7 @@ use core::array::from_fn;
 use wustite_simt::math::{fma, rsqrt};
 use wustite_simt::{Global, Half, warp};
 
-use super::gates::{L2_EPSILON, silu};
+use super::gates::L2_EPSILON;
 use super::params::{Matrix, Params};
 use super::request::{CONTINUES, Request};
 use super::{DIM, HISTORY};
@@ -91,7 +91,13 @@ impl Channels {
     /// `RUN` tokens from `position`, which is within the request, through the convolution and its activation if the
     /// run has them. What it gives past the request's end is finite, and means nothing.
     #[inline(always)]
-    pub fn load<H: Half, const RUN: usize>(self, params: &Params, request: Request, position: u32) -> [[f32; 4]; RUN] {
+    pub fn load<H: Half, const RUN: usize>(
+        self,
+        params: &Params,
+        request: Request,
+        position: u32,
+        silu: impl Fn(f32) -> f32,
+    ) -> [[f32; 4]; RUN] {
         let last = request.first_token + request.tokens - 1;
         let inputs: [Four; RUN] = from_fn(|i| self.at(last.min(request.first_token + position + i as u32)).load());
         let mut outputs = [[0.0; 4]; RUN];

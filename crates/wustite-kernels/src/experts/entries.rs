@@ -18,13 +18,14 @@ pub struct Variant {
 /// Declares each image's kernels, and `KERNELS`, the table of them all.
 macro_rules! variants {
     ($($up:ident $down:ident $tiled:ident $ordered_up:ident $ordered_down:ident: $reader:ty,)*) => {
+        // Four, so that a block of the second launch finds room beside three of the first.
         mod direct {
             use super::*;
             use crate::experts::direct::{Params, THREADS, down, up};
 
             $(
-                kernel!($up(Params), threads = THREADS, min_blocks = 3, up::<$reader, false>);
-                kernel!($down(Params), threads = THREADS, min_blocks = 3, down::<$reader, false>);
+                kernel!($up(Params), threads = THREADS, min_blocks = 4, up::<$reader, false>);
+                kernel!($down(Params), threads = THREADS, min_blocks = 4, down::<$reader, false>);
             )*
         }
 

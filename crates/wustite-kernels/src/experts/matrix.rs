@@ -113,7 +113,7 @@ impl<H: Half> Reader for Plain<H> {
         for quarter in 0..4 {
             let row = 4 * quarter + warp::lane() / 8;
             let from = strip.offset(2 * row * matrix.inputs + step * LINE_BYTES + 16 * chunk);
-            copy::start(swizzled(to, row, chunk), from, true);
+            copy::start_streaming(swizzled(to, row, chunk), from);
         }
     }
 
@@ -143,7 +143,7 @@ impl<H: Half, D: Decoder<H>> Reader for Packed<H, D> {
         let (from, bytes) = (strip.offset(step * whole + own), whole.min(matrix.strip_bytes - step * whole));
         for turn in 0..D::LANE_BYTES[0] / 4 + 1 {
             if own + turn * TURN_BYTES < bytes {
-                copy::start(to.offset(own + turn * TURN_BYTES), from.offset(turn * TURN_BYTES), true);
+                copy::start_streaming(to.offset(own + turn * TURN_BYTES), from.offset(turn * TURN_BYTES));
             }
         }
     }

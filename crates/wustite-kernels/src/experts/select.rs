@@ -5,7 +5,7 @@
 use core::array::from_fn;
 use core::f32::consts::LOG2_E;
 
-use wustite_simt::math::{div, exp2, recip};
+use wustite_simt::math::{div, exp2, recip, sigmoid};
 use wustite_simt::{Bf16, F16, Global, Half, keep_rolled, warp};
 
 use super::choices::{Choices, LEAST_SUM, LogitFormat, MAX_EXPERTS, Scores, key_of, mask};
@@ -28,11 +28,6 @@ pub struct Chosen {
 #[inline(always)]
 fn exp(x: f32) -> f32 {
     exp2(x * LOG2_E)
-}
-
-#[inline(always)]
-fn sigmoid(x: f32) -> f32 {
-    recip(1.0 + exp(-x))
 }
 
 #[inline(always)]

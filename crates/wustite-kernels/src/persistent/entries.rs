@@ -46,6 +46,7 @@ variants! {
     }
 
     mod fp8 {
+        persistent_fp8_32_bf16: Fp8<Bf16, N<32>>,
         persistent_fp8_64_bf16: Fp8<Bf16, N<64>>,
         persistent_fp8_128_bf16: Fp8<Bf16, N<128>>,
         persistent_fp8_256_bf16: Fp8<Bf16, N<256>, N<128>>,

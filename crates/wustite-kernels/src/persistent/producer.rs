@@ -13,7 +13,7 @@ const STRIPS: u32 = GROUP_ROWS / STRIP_ROWS;
 /// Waits for a slot, and has one lane start the copies of `bytes` that fill it. The others keep in step, so that
 /// addresses stay in uniform registers.
 #[inline(always)]
-fn fill(slot: Slot, bytes: u32, load: impl FnOnce()) {
+pub fn fill(slot: Slot, bytes: u32, load: impl FnOnce()) {
     slot.wait_empty();
     if warp::elect() {
         slot.full().expect_bytes(bytes);

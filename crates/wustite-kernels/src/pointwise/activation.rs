@@ -2,7 +2,7 @@
 
 use core::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LOG2_E};
 
-use wustite_simt::math::{exp2, fma, recip};
+use wustite_simt::math::{exp2, fma, recip, sigmoid};
 use wustite_simt::{Bf16, Divisor, F16, Half, block, grid, kernel};
 
 use super::Rows;
@@ -29,11 +29,6 @@ pub struct Params {
     pub function: Function,
     /// One if the next kernel may start only once this one has stored its results, and otherwise zero.
     pub crowded: u32,
-}
-
-#[inline(always)]
-pub(super) fn sigmoid(x: f32) -> f32 {
-    recip(1.0 + exp2(x * -LOG2_E))
 }
 
 /// The normal distribution function, from a Chebyshev fit of `erfc` (Numerical Recipes, 6.2) whose *relative*

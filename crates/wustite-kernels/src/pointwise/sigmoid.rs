@@ -1,10 +1,11 @@
 //! `sigmoid(gate) * up`, over rows that two indices find. It gates attention's output, whose gates lie between the
 //! heads of Q.
 
+use wustite_simt::math::sigmoid;
 use wustite_simt::{Bf16, Divisor, F16, block, grid, kernel};
 
 use super::Rows;
-use super::activation::{THREADS, sigmoid};
+use super::activation::THREADS;
 use crate::common::chunk::{Chunk, Eight, One};
 
 #[repr(C)]
@@ -24,8 +25,9 @@ fn gate_chunk<C: Chunk>(params: &Params) {
     let chunk = grid::block() * THREADS + block::thread();
     let (row, index) = params.row_chunks.div_rem(chunk);
     let (token, head) = params.heads.div_rem(row);
-    grid::wait_for_previous();
+    // At once, so that the next product's weights are on their way while attention still runs.
     grid::launch_dependents();
+    grid::wait_for_previous();
     if chunk < params.chunks {
         let (gate, up) = (C::load(params.gate.row(token, head), index), C::load(params.up.row(token, head), index));
         C::from_fn(|i| sigmoid(gate.get(i)) * up.get(i)).store(params.output.row(token, head), index);

@@ -14,6 +14,20 @@ pub const ULPS: f64 = 2.0;
 /// Pointwise operators in F32: error over the row's largest value.
 pub const F32_RELATIVE: f64 = 1e-5;
 
+/// For oracles: `x` times the start of `w`. Sums side by side are several times as quick as one.
+pub fn dot<T: Copy + Into<f64>>(x: &[f64], w: &[T]) -> f64 {
+    let ((xs, x_rest), (ws, w_rest), mut sums) = (x.as_chunks::<8>(), w[..x.len()].as_chunks::<8>(), [0.0; 8]);
+    // No iterator in the inner loop, which a development build would not inline.
+    for (x, w) in xs.iter().zip(ws) {
+        let mut at = 0;
+        while at < 8 {
+            sums[at] += x[at] * w[at].into();
+            at += 1;
+        }
+    }
+    sums.iter().sum::<f64>() + x_rest.iter().zip(w_rest).map(|(x, &w)| x * w.into()).sum::<f64>()
+}
+
 /// The gap between neighbouring values of a 16-bit type, at `magnitude`.
 fn unit_in_last_place(dtype: DType, magnitude: f64) -> f64 {
     let (fraction_bits, least_exponent) = if dtype == DType::BF16 { (7.0, -126.0) } else { (10.0, -14.0) };

@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 /// A code's value. The one that stands for NaN gives 480.
 pub fn e4m3(code: u8) -> f64 {
     let (exponent, fraction) = (i32::from(code >> 3 & 15), f64::from(code & 7) / 8.0);
-    let size = if exponent == 0 { fraction / 64.0 } else { (1.0 + fraction) * 2f64.powi(exponent - 7) };
+    let size = if exponent == 0 { fraction / 64.0 } else { (1.0 + fraction) * f64::from(1 << exponent) / 128.0 };
     if code < 128 { size } else { -size }
 }
 

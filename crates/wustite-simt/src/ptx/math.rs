@@ -81,3 +81,8 @@ pub fn widen_f16(bits: u16) -> f32 {
 pub fn pack_e4m3(low: f32, high: f32) -> u16 {
     pure!("cvt.rn.satfinite.e4m3x2.f32 {}, {}, {};", reg16, in(reg32) high, in(reg32) low)
 }
+
+#[inline(always)]
+pub fn rough_tanh(x: f32) -> f32 {
+    pure!("tanh.approx.f32 {}, {};", reg32, in(reg32) x)
+}

@@ -159,6 +159,24 @@ pub fn copy_async(to: u32, from: u64, live: bool) {
     ptx!("cp.async.cg.shared.global.L2::128B [{}], [{}], 16, {};", in(reg32) to, in(reg64) from, in(reg32) bytes)
 }
 
+#[cfg(not(feature = "hopper"))]
+#[inline(always)]
+pub fn copy_async_streaming(to: u32, from: u64) {
+    copy_async(to, from, true)
+}
+
+#[cfg(feature = "hopper")]
+#[inline(always)]
+pub fn copy_async_streaming(to: u32, from: u64) {
+    let policy: u64 = pure!("createpolicy.fractional.L2::evict_first.b64 {};", reg64);
+    // This changes no address, but keeps a uniform register out of it. With one, ptxas emits an illegal instruction.
+    let to = to.min(0x00ff_fff0);
+    ptx!(
+        "cp.async.cg.shared.global.L2::cache_hint.L2::128B [{}], [{}], 16, {};",
+        in(reg32) to, in(reg64) from, in(reg64) policy
+    )
+}
+
 #[inline(always)]
 pub fn copy_commit() {
     ptx!("cp.async.commit_group;")

@@ -33,6 +33,8 @@ intrinsics! {
     fn sync_warp() = "llvm.nvvm.bar.warp.sync"(ALL_LANES => u32);
     fn shuffle(value: u32, lane: u32) -> u32 =
         "llvm.nvvm.shfl.sync.idx.i32"(ALL_LANES => u32, value => u32, lane => u32, 31 => u32);
+    fn shuffle_in_eights(value: u32, member: u32) -> u32 =
+        "llvm.nvvm.shfl.sync.idx.i32"(ALL_LANES => u32, value => u32, member => u32, 0x181f => u32);
     fn shuffle_xor(value: u32, mask: u32) -> u32 =
         "llvm.nvvm.shfl.sync.bfly.i32"(ALL_LANES => u32, value => u32, mask => u32, 31 => u32);
     fn ballot(condition: bool) -> u32 = "llvm.nvvm.vote.ballot.sync"(ALL_LANES => u32, condition => bool);

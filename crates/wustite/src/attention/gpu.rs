@@ -9,6 +9,7 @@ use wustite_kernels::attention::planner::{self, PlanParams};
 use wustite_kernels::attention::request::Metadata;
 use wustite_kernels::attention::tree::{self, TreeParams};
 use wustite_kernels::attention::warpgroups::MappedParams;
+use wustite_kernels::attention::wide_merge::{self, WideMergeParams};
 use wustite_kernels::attention::work::VACANT;
 use wustite_kernels::attention::{general_warps, warpgroups};
 use wustite_kernels::common::status::Status;
@@ -18,6 +19,7 @@ use super::kernels::Entry;
 use super::maps::Maps;
 use super::schedule::Schedule;
 use super::{Arguments, AttentionAlgorithm, AttentionSpec, Pool};
+use crate::kernel_table::find;
 use crate::limits::MAX_COUNT;
 use crate::runtime::Function;
 use crate::{DType, Error, Result, Scope, Stream, Tensor};
@@ -36,6 +38,7 @@ pub(super) struct Gpu {
     planner: Function<PlanParams>,
     trees: Option<Function<TreeParams>>,
     work: WorkKernel,
+    merge: Option<Function<WideMergeParams>>,
     maps: Maps,
 }
 
@@ -66,12 +69,14 @@ impl Gpu {
             Entry::GeneralWarpgroups(kernel) => WorkKernel::GeneralWarpgroups(device.function(kernel, bytes)?),
         };
         let trees = spec.trees.then(|| device.function(&tree::plan_trees, 0)).transpose()?;
+        let merge = || device.function(find(wide_merge::KERNELS, spec.dtype.format()?)?[0], wide_merge::SHARED_BYTES);
         let planner = if spec.batch_invariant { &planner::plan_invariant_attention } else { &planner::plan_attention };
         Ok(Self {
             schedule,
             planner: device.function(planner, schedule.planning_bytes)?,
             trees,
             work,
+            merge: schedule.merges_apart.then(merge).transpose()?,
             maps: Maps::default(),
         })
     }
@@ -102,7 +107,6 @@ impl Gpu {
             narrow_blocks: schedule.narrow_blocks,
             slots: schedule.slots,
             draws: (schedule.algorithm == AttentionAlgorithm::Warpgroups).into(),
-            padding: 0,
         };
         // SAFETY: the kernel checks each offset before it follows it, and the workspace is sized for the capacity.
         unsafe { scope.launch(&self.planner, [schedule.planning_blocks, 1], &params)? };
@@ -153,6 +157,7 @@ impl Gpu {
             cap_scale: spec.soft_cap.map_or(0.0, |cap| spec.scale / cap),
             lse_scale: if spec.lse_base_2 { 1.0 } else { LN_2 },
             zero: 0,
+            gate: arguments.gate,
         };
         let chunks = |size: usize, dtype: DType| (size * dtype.size() / 16) as u32;
         let extras = Extras {
@@ -171,12 +176,7 @@ impl Gpu {
         };
         let mut mapped = |scope: &Scope<'_>| {
             let maps = self.maps.get(scope.device(), spec, &params, &extras)?;
-            Ok::<_, Error>(MappedParams {
-                maps: maps.unwrap_or_default(),
-                params,
-                mapped: maps.is_some().into(),
-                padding: 0,
-            })
+            Ok::<_, Error>(MappedParams { maps: maps.unwrap_or_default(), params, mapped: maps.is_some().into() })
         };
         let grid = [self.schedule.workers, 1];
         // SAFETY: the kernels follow only what the planning kernel checked, and do nothing unless `tokens` and
@@ -195,7 +195,11 @@ impl Gpu {
                     let all = warpgroups::general::GeneralParams { plain: mapped(scope)?, extras };
                     scope.launch(function, grid, &all)
                 }
-            }
+            }?;
+            let Some(merge) = &self.merge else { return Ok(()) };
+            let (work, workers) = (general_warps::GeneralParams { params, extras }, self.schedule.workers);
+            let blocks = wide_merge::BLOCKS_PER_SM * scope.device().info().multiprocessors;
+            scope.launch(merge, [blocks, 1], &WideMergeParams { work, workers, padding: 0 })
         }
     }
 }

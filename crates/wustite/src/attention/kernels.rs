@@ -1,7 +1,7 @@
 //! Finding the work kernel for a spec: a plain one if there is one, and otherwise the smallest general one that fits.
 
 use wustite_kernels::attention::params::Params;
-use wustite_kernels::attention::shape::{Geometry, Key, WorkKernel, WorkKernels};
+use wustite_kernels::attention::shape::{GATED_SIZE, Geometry, Key, WorkKernel, WorkKernels};
 use wustite_kernels::attention::warpgroups::MappedParams;
 use wustite_kernels::attention::{general_warps, warpgroups, warps};
 use wustite_kernels::invariant;
@@ -46,7 +46,13 @@ impl Choice {
             invariant: spec.batch_invariant,
         };
         let whole_chunks = (spec.head_dim | spec.value_dim).is_multiple_of(16);
-        let (is_plain, covers) = (|key| key == wanted && !spec.trees, |key: Key| whole_chunks && key.covers(wanted));
+        if spec.output_gate && (spec.latent || wanted.key_size.max(wanted.value_size) > GATED_SIZE) {
+            let sizes = spec.describe_sizes();
+            return Err(Error::Unsupported(format!("on a GPU, an output gate for head size {sizes}: the most is 256")));
+        }
+        let gates = |key: Key| !spec.output_gate || key.value_size == GATED_SIZE;
+        let is_plain = |key| key == wanted && !spec.trees && gates(key);
+        let covers = |key: Key| whole_chunks && key.covers(wanted) && gates(key);
         let found = match algorithm {
             AttentionAlgorithm::Warps if spec.batch_invariant => {
                 first(&[invariant::warps::KERNELS], Entry::GeneralWarps, covers)

@@ -61,6 +61,7 @@ struct Step {
 pub struct AttentionOptions<'a> {
     lse: Option<View<'a>>,
     sinks: Option<View<'a>>,
+    gate: Option<View<'a>>,
 }
 
 impl<'a> AttentionOptions<'a> {
@@ -79,6 +80,12 @@ impl<'a> AttentionOptions<'a> {
     pub fn sinks(self, sinks: View<'a>) -> Self {
         Self { sinks: Some(sinks), ..self }
     }
+
+    /// Multiplies the output by the sigmoid of `gate`, which has its type and shape and lies apart from it. The plan
+    /// must have an [`output_gate`](AttentionSpec::output_gate).
+    pub fn gate(self, gate: View<'a>) -> Self {
+        Self { gate: Some(gate), ..self }
+    }
 }
 
 /// A run's admitted arguments.
@@ -87,6 +94,7 @@ struct Arguments {
     queries: Heads,
     out: Heads,
     lse: Heads,
+    gate: Heads,
     /// The keys and the values.
     cache: [Pool; 2],
     scales: [Scales; 2],
@@ -192,7 +200,7 @@ impl Attention {
         self.run_with(scope, queries, cache, out, AttentionOptions::new())
     }
 
-    /// [`run`](Self::run), with sinks or a log-sum-exp.
+    /// [`run`](Self::run), with sinks, a gate or a log-sum-exp.
     pub fn run_with(
         &mut self,
         scope: &mut Scope<'_>,
@@ -233,7 +241,7 @@ impl Attention {
         queries: &View<'_>,
         cache @ KvCache { keys, values, .. }: &KvCache<'_>,
         out: &View<'_>,
-        AttentionOptions { lse, sinks }: &AttentionOptions<'_>,
+        AttentionOptions { lse, sinks, gate }: &AttentionOptions<'_>,
     ) -> Result<Arguments> {
         let AttentionSpec { dtype, cache_dtype, query_heads, kv_heads, head_dim, value_dim, page_size, .. } = self.spec;
         let [tokens, ..] = queries.expect("queries", dtype, [ANY, query_heads, head_dim])?;
@@ -256,6 +264,7 @@ impl Attention {
             queries: heads(scope.read("queries", queries)?, queries, 0),
             out: heads(scope.write("out", out)?, out, 0),
             lse: ABSENT,
+            gate: ABSENT,
             cache: [Pool::admit(scope, "keys", keys)?, Pool::admit(scope, "values", values)?],
             scales: cache.admit_scales(scope, &[("out", out), ("lse", lse.as_ref().unwrap_or(out))])?,
             sinks: Global::NULL,
@@ -271,6 +280,18 @@ impl Attention {
             expect_disjoint(&[("out", out)], &[("sinks", sinks)])?;
             lse.iter().try_for_each(|lse| expect_disjoint(&[("lse", lse)], &[("sinks", sinks)]))?;
             arguments.sinks = scope.read_vector("sinks", sinks, query_heads)?;
+        }
+        match (gate, self.spec.output_gate) {
+            (Some(gate), true) => {
+                gate.expect("gate", dtype, [tokens, query_heads, value_dim])?;
+                gate.expect_aligned_rows("gate", alignment)?;
+                expect_disjoint(&[("out", out)], &[("gate", gate)])?;
+                lse.iter().try_for_each(|lse| expect_disjoint(&[("lse", lse)], &[("gate", gate)]))?;
+                arguments.gate = heads(scope.read("gate", gate)?, gate, 0);
+            }
+            (Some(_), false) => return Err(Error::argument("gate", "is given, but the plan has no `output_gate`")),
+            (None, true) => return Err(Error::argument("gate", "is missing, but the plan has an `output_gate`")),
+            (None, false) => {}
         }
         Ok(arguments)
     }

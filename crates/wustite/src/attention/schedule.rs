@@ -6,8 +6,8 @@ use wustite_kernels::attention::invariant::segments::Segments;
 use wustite_kernels::attention::planner::{self, Costs};
 use wustite_kernels::attention::request::MAX_KEYS;
 use wustite_kernels::attention::shape::Geometry;
-use wustite_kernels::attention::warps;
 use wustite_kernels::attention::work::{COUNTERS_PER_SLOT, EARLY_PAGE_IDS, HEADER_WORDS, Piece, Workspace};
+use wustite_kernels::attention::{MOST_WIDE_PARTS, warps};
 use wustite_simt::Global;
 
 use super::kernels::Choice;
@@ -36,6 +36,8 @@ pub(super) struct Schedule {
     pub tile_rows: u32,
     pub block_keys: u32,
     pub costs: Costs,
+    /// Whether a second launch merges the tiles that have many pieces.
+    pub merges_apart: bool,
     pub narrow_rows: u32,
     pub narrow_blocks: u32,
     pub planning_blocks: u32,
@@ -129,12 +131,14 @@ impl Schedule {
         let shared_bytes = kernel.geometry.shared_bytes + stages * stage_bytes;
         // The costs were fitted to timings of the workloads on an H200. Those of merging 512 columns are estimates.
         let wide = kernel.key.value_size > 256;
+        let merges_apart = wide && !spec.batch_invariant;
+        let most_parts = if merges_apart { MOST_WIDE_PARTS } else { u32::MAX };
         let costs = match algorithm {
             AttentionAlgorithm::Warps => {
-                Costs { piece: 16, remainder_block: 16, split: 24, part: if wide { 7 } else { 4 } }
+                Costs { piece: 16, remainder_block: 16, split: 24, part: if wide { 7 } else { 4 }, most_parts }
             }
             AttentionAlgorithm::Warpgroups => {
-                Costs { piece: 14, remainder_block: 14, split: 14, part: if wide { 10 } else { 4 } }
+                Costs { piece: 14, remainder_block: 14, split: 14, part: if wide { 10 } else { 4 }, most_parts }
             }
         };
         // A second worker on each SM fills the first one's gaps, but keeps the next kernel from starting early.
@@ -165,7 +169,7 @@ impl Schedule {
         let page_ids = spec.page_size.map_or(0, |_| spec.max_page_ids);
         let sizes = [
             4 * HEADER_WORDS as usize,
-            size_of::<Piece>() * ((planner::FIRST_TILE * workers) as usize + tiles),
+            size_of::<Piece>() * ((planner::FIRST_TILE * workers) as usize + tiles.max(workers as usize)),
             4 * page_ids.max(EARLY_PAGE_IDS as usize),
             4 * partials.counters,
             8 * partials.rows,
@@ -189,6 +193,7 @@ impl Schedule {
             tile_rows,
             block_keys,
             costs,
+            merges_apart,
             narrow_rows,
             narrow_blocks,
             planning_blocks: (1 + helpers as u32).min(planner::MAX_BLOCKS),

@@ -50,6 +50,7 @@ pub struct AttentionSpec {
     pub(super) cache_dtype: DType,
     pub(super) latent: bool,
     pub(super) trees: bool,
+    pub(super) output_gate: bool,
     /// None if ragged.
     pub(super) page_size: Option<usize>,
     pub(super) max_requests: usize,
@@ -81,6 +82,7 @@ impl AttentionSpec {
             cache_dtype: dtype,
             latent: false,
             trees: false,
+            output_gate: false,
             page_size: Some(16),
             max_requests: 256,
             max_tokens: 1 << 14,
@@ -118,6 +120,12 @@ impl AttentionSpec {
     /// Whether a step may have [trees of queries](super::Batch::parents). It must be causal.
     pub fn trees(self, trees: bool) -> Self {
         Self { trees, ..self }
+    }
+
+    /// Whether each run has a [gate](super::AttentionOptions::gate) for its output. A GPU takes values of up to 256,
+    /// and runs smaller ones at that size: for those, a separate [sigmoid](crate::Activation::Sigmoid) is quicker.
+    pub fn output_gate(self, output_gate: bool) -> Self {
+        Self { output_gate, ..self }
     }
 
     /// Tokens in a page: any number from 1. Multiples of 16 are the fastest for prompts.

@@ -25,6 +25,7 @@ pub(super) struct Gpu {
     planner: Function<planner::Params>,
     convolve: Function<Params>,
     recurrent: Function<Params>,
+    stages_states: bool,
     /// For long requests that go in chunks, if there can be any.
     prepare: Option<Function<Params>>,
     /// What then goes through each long request: the scan of its chunks, or else the recurrence.
@@ -49,6 +50,10 @@ impl Gpu {
         let (layout, format) = (Workspace::new(spec, device), spec.dtype.format()?);
         let load = |table: wustite_kernels::Table<1, Params>, bytes| device.function(find(table, format)?[0], bytes);
         let (has_long, prepares) = (layout.chunks > 0, spec.prepares_chunks(device));
+        // Only where a block can have a second item, since a smaller one can start beside the kernel before it.
+        let (info, blocks) = (device.info(), recurrent::BLOCKS_PER_SM);
+        let stages_states = spec.max_requests * spec.value_heads > (blocks * info.multiprocessors) as usize
+            && blocks * recurrent::shared_bytes(true) < info.shared_memory;
         let long = || match prepares {
             true => load(scan::KERNELS, scan::SHARED_BYTES),
             false => load(recurrent::long::KERNELS, recurrent::long::SHARED_BYTES),
@@ -57,7 +62,8 @@ impl Gpu {
             layout,
             planner: device.function(&planner::plan_delta, planner::shared_bytes(spec.max_requests as u32))?,
             convolve: load(convolve::KERNELS, 0)?,
-            recurrent: load(recurrent::KERNELS, recurrent::SHARED_BYTES)?,
+            recurrent: load(recurrent::KERNELS, recurrent::shared_bytes(stages_states))?,
+            stages_states,
             prepare: (has_long && prepares).then(|| load(prepare::KERNELS, prepare::SHARED_BYTES)).transpose()?,
             long: has_long.then(long).transpose()?,
             workspace: Tensor::zeros(device, DType::U8, &[layout.bytes])?,
@@ -156,6 +162,8 @@ impl Gpu {
             normalize: spec.normalize.into(),
             journaled: (spec.journal_rows() > 0).into(),
             spared: if spares { spec.value_heads as u32 } else { 0 },
+            stages_states: self.stages_states.into(),
+            padding: 0,
         })
     }
 }

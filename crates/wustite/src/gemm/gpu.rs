@@ -3,6 +3,7 @@
 use std::fmt;
 
 use wustite_kernels::common::bricks::STRIP_ROWS;
+use wustite_kernels::gemm::entries::Loader;
 
 use super::chain::Chain;
 use super::cublaslt::CublasLt;
@@ -38,6 +39,10 @@ impl Pipeline {
         match spec.provider {
             Some(provider) => Self::with(provider, spec, device),
             None if spec.weight_format.is_some() || spec.batch_invariant => Self::with(Provider::Native, spec, device),
+            // For rows of `y` that are not aligned, cuBLASLt has only kernels that were written for older GPUs.
+            None if !spec.outputs.is_multiple_of(4) && tile::choose_loader(spec, device.info()) == Loader::Tma => {
+                Self::with(Provider::Native, spec, device)
+            }
             None if tile::beats_cublaslt(spec, device.info()) => Self::with(Provider::Native, spec, device),
             None => match Self::with(Provider::CublasLt, spec, device) {
                 Err(Error::Unsupported(_)) => Self::with(Provider::Native, spec, device),

@@ -66,7 +66,7 @@ pub fn fold<S: Shape>(params: &Params, extras: &S::Extras, piece: &Piece, share:
         let (row, member) = (first + warp::lane() / lanes * share.row_step, warp::lane() % lanes);
         let (weight, sums) = fold_row::<S>(params, piece, row, row < end, member);
         if row < end {
-            let to = Destination::output(params, piece, row, weight, member == 0);
+            let to = Destination::output::<S>(params, piece, row, weight, member == 0);
             for turn in 0..S::OUTPUT_CHUNKS / lanes {
                 let (chunk, sums) = (member + turn * lanes, &sums.as_flattened()[8 * turn as usize..]);
                 if extras.has_output_chunk(chunk) {

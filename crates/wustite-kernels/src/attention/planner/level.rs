@@ -74,6 +74,7 @@ impl Candidate {
         }
         let fits = warp::sum_u32(claims) <= warp::sum_u32(rooms);
         let parts = div(warp::max_u32(largest_gift) + self.level - 1, self.level) + 1;
+        let parts = parts.min(params.costs.most_parts.saturating_add(parts / 16));
         let merge = params.costs.split + parts * ((params.costs.part * tile_rows) >> params.tile_shift).max(1);
         let time = warp::max_u32(longest).saturating_add(merge);
         if fits { time } else { u32::MAX }
@@ -140,8 +141,9 @@ pub fn level<const INVARIANT: bool>(params: &PlanParams, scratch: &Scratch, tile
     taken.store(pieces.offset(workers + worker));
     let first_tile = tiles.first_of(params, worker);
     let mut head = if own.rows == 0 { taken } else { own };
+    // A second launch that merges finds it here, as does a chain that runs backwards.
+    own.store(pieces.offset(Tiles::<INVARIANT>::link(params, worker)));
     if first_tile != worker {
-        own.store(pieces.offset(Tiles::<INVARIANT>::link(params, worker)));
         let next = tiles.link_after(params, worker, params.workers.quotient(first_tile)).unwrap_or(0);
         head = Piece { next, ..tiles.describe(params, scratch, first_tile) };
     }

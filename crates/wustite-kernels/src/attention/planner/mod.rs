@@ -42,6 +42,8 @@ pub struct Costs {
     pub split: u32,
     /// Merging one more part of a whole tile.
     pub part: u32,
+    /// Beyond so many, a second launch merges them, and each costs a sixteenth of that.
+    pub most_parts: u32,
 }
 
 #[repr(C)]
@@ -65,7 +67,6 @@ pub struct PlanParams {
     pub slots: u32,
     /// Not 0 if the work kernel can draw its tiles.
     pub draws: u32,
-    pub padding: u32,
 }
 
 #[inline(always)]

@@ -35,9 +35,9 @@ pub struct MappedParams {
     pub params: Params,
     /// 0 if the maps are absent, and every load is a `cp.async`.
     pub mapped: u64,
-    /// Zero, so that equal launches have equal bytes.
-    pub padding: u64,
 }
+
+const _: () = assert!(core::mem::offset_of!(MappedParams, mapped) + 8 == size_of::<MappedParams>(), "no padding");
 
 #[inline(always)]
 pub(crate) fn attend<S: Layout>(all: &MappedParams, extras: &S::Extras, key_map: MapRef) {

@@ -68,7 +68,8 @@ pub fn finish<S: Layout>(
         row += WARPS * (32 / lanes);
     }
     if ticket.is_last(piece) {
-        if lanes == 8 || piece.rows <= WARPS * (32 / lanes) {
+        // Rows that go side by side leave registers for only a few parts of a wide head.
+        if lanes == 8 || piece.rows <= WARPS * (32 / lanes) || lanes == 32 && piece.rows <= 2 * WARPS {
             merge::<S>(
                 params,
                 &(),

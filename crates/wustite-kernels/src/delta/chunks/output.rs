@@ -6,17 +6,18 @@
 use core::array::from_fn;
 
 use wustite_simt::math::{fma, opaque, rsqrt};
-use wustite_simt::{Accumulator, F16, Half, LINE_BYTES, N, Shared, keep_rolled, mma, warp};
+use wustite_simt::{Accumulator, F16, Half, LINE_BYTES, N, Shared, copy, keep_rolled, mma, warp};
 
 use super::fresh_lane;
-use super::scan::{norm, read_record, recalled, release, stages};
+use super::scan::{norm, parked_gates, read_record, recalled, release, stages};
 use crate::common::ring::Slot;
-use crate::delta::gates::silu;
+use crate::delta::gates::quick_silu;
 use crate::delta::params::{Matrix, Params};
 use crate::delta::{CHUNK, DIM};
 
 pub const WARPS: u32 = 4;
 pub const RECALLED_BYTES: u32 = DIM * LINE_BYTES;
+pub const PARKED_BYTES: u32 = 32 * WARPS * size_of::<Channels>() as u32;
 
 /// A lane's channels of a token: eight of every 32.
 type Channels = [[u32; 4]; 4];
@@ -72,7 +73,7 @@ fn normed_and_gated<H: Half>(params: &Params, mut channels: Channels, z: Channel
         let weights = [weights.load(), weights.offset(1).load()];
         for at in 0..4 {
             let (values, z) = (F16::unpack(channels[run][at]), H::unpack(z[run][at]));
-            let gated = |i: usize| values[i] * factor * weights[at / 2][at % 2 * 2 + i] * silu(z[i]);
+            let gated = |i: usize| values[i] * factor * weights[at / 2][at % 2 * 2 + i] * quick_silu(z[i]);
             channels[run][at] = H::pack(gated(0), gated(1));
         }
     }
@@ -91,10 +92,18 @@ pub fn write<H: Half>(params: &Params, warp: u32) {
         if request.tokens == 0 {
             return;
         }
-        // The next chunk's gates, which there will be no time to fetch from memory.
-        let ahead = CHUNK + 16 * warp + warp::lane() / 2;
+        // A later chunk's gates, which there will be no time to fetch from memory.
+        let ahead = 2 * CHUNK + 16 * warp + warp::lane() / 2;
         if params.is_fused() && ahead < request.tokens {
             params.z.columns(head * DIM + warp::lane() % 2 * 64).row(request.first_token + ahead).prefetch();
+        }
+        // The second octet's gates would otherwise be waited for, and there are no registers for them yet.
+        let parked = |run: usize| parked_gates().offset(32 * (4 * warp + run as u32) + warp::lane());
+        if params.is_fused() {
+            let token = request.first_token + (16 * warp + 8 + fresh_lane() / 4).min(request.tokens - 1);
+            let first = params.z.columns(head * DIM + fresh_lane() % 4 * 8).row(token);
+            (0..4).for_each(|run| copy::start(parked(run), first.offset(64 * run as u32), true));
+            copy::commit();
         }
         let slot = outputs.take();
         for half in 0..opaque(2) {
@@ -105,8 +114,11 @@ pub fn write<H: Half>(params: &Params, warp: u32) {
             let run = |of: Matrix, run: usize| {
                 of.columns(head * DIM + lane % 4 * 8).row(token).cast::<[u32; 4]>().offset(4 * run as u32)
             };
-            if params.is_fused() {
+            if params.is_fused() && half == 0 {
                 z = from_fn(|at| run(params.z, at).load_from_l2());
+            } else if params.is_fused() {
+                copy::wait::<0>();
+                z = from_fn(|at| parked(at).load());
             }
             if half == 0 {
                 slot.wait_full();

@@ -14,7 +14,7 @@ use super::inverse::{self, Sums};
 use super::{
     DECAYS, KEYS, MIXER, QUERIES, SOLVER, Square, Tokens, VALUES, fresh_lane, prepared_keys, prepared_values, ready,
 };
-use crate::delta::gates::Gates;
+use crate::delta::gates::{Gates, quick_silu};
 use crate::delta::params::Params;
 use crate::delta::request::{CONTINUES, Request};
 use crate::delta::window::{Channels, Four, narrow, normalized};
@@ -114,7 +114,7 @@ fn prepare_tokens<H: Half>(params: &Params, work: Work, number: u32) {
     let (channels, request, lane) = (work.channels(params, number), work.request.after(RUN * work.warp), fresh_lane());
     let mut tokens = [[0.0; 4]; RUN as usize];
     if request.tokens > 0 {
-        tokens = channels.load::<H, { RUN as usize }>(params, request, 0);
+        tokens = channels.load::<H, { RUN as usize }>(params, request, 0, quick_silu);
     }
     if number < 2 && params.normalize != 0 {
         for token in &mut tokens {
@@ -225,14 +225,20 @@ fn prepare_squares(params: &Params, work: Work, member: u32, [scores, overlaps]:
 }
 
 #[inline(always)]
-fn prepare_chunk<H: Half>(params: &Params, work: Work) {
-    let (group, Request { first_token, tokens, .. }) = (params.group.get(), work.request);
-    for number in 1..2 + group {
+fn prefetch_inputs(params: &Params, work: Work) {
+    // The lanes of a warp cover both lines of each of its tokens.
+    let token = work.request.first_token + (RUN * work.warp + fresh_lane() % RUN).min(work.request.tokens - 1);
+    for number in 0..2 + params.group.get() {
         keep_rolled();
-        // The lanes of a warp cover both lines of each of its tokens.
-        let position = (RUN * work.warp + fresh_lane() % RUN).min(tokens - 1);
-        work.channels(params, number).at(first_token + position).prefetch();
+        work.channels(params, number).at(token).prefetch();
     }
+    [params.a, params.b].into_iter().for_each(|gates| gates.first.row(token).prefetch());
+}
+
+/// `meanwhile` is called once the inputs have been read.
+#[inline(always)]
+fn prepare_chunk<H: Half>(params: &Params, work: Work, meanwhile: impl FnOnce()) {
+    let group = params.group.get();
     let mut member = 3 - work.warp;
     while member < group {
         prepare_gates::<H>(params, work, member);
@@ -242,6 +248,7 @@ fn prepare_chunk<H: Half>(params: &Params, work: Work) {
         keep_rolled();
         prepare_tokens::<H>(params, work.afresh(), number);
     }
+    meanwhile();
     let work = work.afresh();
     tma::fence_async_proxy();
     work.sync();
@@ -277,12 +284,24 @@ fn prepare<H: Half>(params: &Params) {
     let longest = Request::load(params.lists.chunks, 0).tokens.div_ceil(CHUNK);
     let blocks = warp::shuffle(grid::blocks() - if 2 * longest > chunks { params.spared } else { 0 }, 0);
     let (team, warp) = (block::warp() / 4, block::warp() % 4);
-    let mut item = team * blocks + grid::block();
-    while grid::block() < blocks && item < chunks * params.key_heads.get() {
+    let (mut item, items) = (team * blocks + grid::block(), chunks * params.key_heads.get());
+    if grid::block() >= blocks {
+        return;
+    }
+    let work_of = |item: u32| {
         let (chunk, key_head) = params.key_heads.div_rem(item);
-        let request = Request::load(params.lists.chunks, chunk);
-        prepare_chunk::<H>(params, Work { team, warp, chunk, key_head, request }.afresh());
+        Work { team, warp, chunk, key_head, request: Request::load(params.lists.chunks, chunk) }.afresh()
+    };
+    let prefetch = |item: u32| {
+        if item < items {
+            prefetch_inputs(params, work_of(item));
+        }
+    };
+    prefetch(item);
+    while item < items {
+        let work = work_of(item);
         item += TEAMS * blocks;
+        prepare_chunk::<H>(params, work, || prefetch(item));
     }
 }
 

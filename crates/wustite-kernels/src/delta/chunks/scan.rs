@@ -1,9 +1,9 @@
 //! Goes through a long request's prepared chunks, one value head in each block at a time.
 //!
-//! One thread draws heads, longest request first, and copies their chunks into a ring. Two warpgroups keep half of the
+//! One warp draws heads, longest request first, and copies their chunks into a ring. Two warpgroups keep half of the
 //! state each, in `update`. A third turns what they recall into the output, in `output`.
 
-use wustite_simt::{Bf16, F16, Half, Shared, block, grid, kernel, tma, warp, wgmma};
+use wustite_simt::{Bf16, F16, Half, Shared, block, grid, keep_rolled, kernel, tma, warp, wgmma};
 
 use super::{KEY_HEAD_BYTES, VALUE_HEAD_BYTES, output, prepared_keys, prepared_values, ready, update};
 use crate::common::ring::{BARRIER_BYTES, Ring, Slot};
@@ -17,7 +17,8 @@ const STAGES: u32 = 3;
 const RECORD: u32 = KEY_HEAD_BYTES + VALUE_HEAD_BYTES;
 const STAGE_BYTES: u32 = (RECORD + 32).next_multiple_of(1024);
 const RECALLED: u32 = STAGES * STAGE_BYTES;
-const NORM: u32 = RECALLED + output::RECALLED_BYTES;
+const PARKED: u32 = RECALLED + output::RECALLED_BYTES;
+const NORM: u32 = PARKED + output::PARKED_BYTES;
 const BARRIERS: u32 = NORM + 4 * DIM;
 pub const SHARED_BYTES: u32 = BARRIERS + (STAGES + 1) * BARRIER_BYTES;
 
@@ -30,6 +31,12 @@ pub(super) fn stages() -> Ring {
 #[inline(always)]
 pub(super) fn recalled() -> Ring {
     Ring::new(RECALLED, 0, 1).with_barriers(BARRIERS + STAGES * BARRIER_BYTES)
+}
+
+/// Where `output` keeps gates that it has fetched ahead.
+#[inline(always)]
+pub(super) fn parked_gates() -> Shared<[u32; 4]> {
+    Shared::at(PARKED)
 }
 
 /// The output norm's weights.
@@ -64,36 +71,53 @@ pub(super) fn release(slot: Slot) {
 }
 
 #[inline(always)]
+fn load_chunk(params: &Params, stage: Slot, chunk: u32, head: u32) {
+    let keys = prepared_keys(params, chunk, params.group.quotient(head));
+    let (values, to) = (prepared_values(params, chunk, head), stage.bytes());
+    stage.wait_empty();
+    stage.full().expect_bytes(RECORD);
+    tma::load_bytes(to, keys, KEY_HEAD_BYTES, stage.full(), false);
+    tma::load_bytes(to.offset(KEY_HEAD_BYTES), values, VALUE_HEAD_BYTES, stage.full(), true);
+}
+
+#[inline(always)]
 fn produce(params: &Params) {
-    let (mut stages, items) = (stages(), params.counts().long * params.value_heads.get());
+    let (mut stages, items, lane) = (stages(), params.counts().long * params.value_heads.get(), warp::lane());
     loop {
         // Each block draws one ticket too many, and the last of those resets the count.
-        let item = params.ticket.take_ticket(items + grid::blocks() - 1);
+        let item = warp::shuffle(if lane == 0 { params.ticket.take_ticket(items + grid::blocks() - 1) } else { 0 }, 0);
         if item >= items {
             break;
         }
         let (index, head) = params.value_heads.div_rem(item);
         let mut chunk = params.lists.long.offset(index).load_from_l2();
         let mut request = Request::load(params.lists.chunks, chunk);
-        if request.source >= 0 {
+        if request.source >= 0 && lane == 0 {
             params.state(request.source, head).prefetch_span(params.head_bytes());
         }
         while request.tokens > 0 {
-            ready(params, chunk, head).await_for_tma();
-            let stage = stages.take();
-            stage.wait_empty();
-            stage.full().expect_bytes(RECORD);
-            let (keys, values) =
-                (prepared_keys(params, chunk, params.group.quotient(head)), prepared_values(params, chunk, head));
-            tma::load_bytes(stage.bytes(), keys, KEY_HEAD_BYTES, stage.full(), false);
-            tma::load_bytes(stage.bytes().offset(KEY_HEAD_BYTES), values, VALUE_HEAD_BYTES, stage.full(), true);
-            publish(stage, request, head);
-            (chunk, request) = (chunk + 1, request.after(CHUNK));
+            // A flag takes longer than a chunk does, so each lane awaits one, and then copies its own chunk.
+            let flag = ready(params, chunk + lane, head);
+            let raised = warp::ballot(lane * CHUNK < request.tokens && flag.load_relaxed() != 0).trailing_ones();
+            if lane < raised {
+                flag.await_for_tma();
+            }
+            for turn in 0..raised {
+                keep_rolled();
+                let stage = stages.take();
+                if lane == turn {
+                    load_chunk(params, stage, chunk, head);
+                    publish(stage, request, head);
+                }
+                warp::sync();
+                (chunk, request) = (chunk + 1, request.after(CHUNK));
+            }
         }
     }
-    let stage = stages.take();
-    stage.wait_empty();
-    publish(stage, Request::PADDING, 0);
+    if lane == 0 {
+        stages.peek().wait_empty();
+        publish(stages.peek(), Request::PADDING, 0);
+    }
     grid::wait_for_previous();
 }
 
@@ -112,7 +136,7 @@ fn scan<H: Half>(params: &Params) {
     let warp = block::warp();
     if warp < 4 {
         wgmma::registers_down::<32>();
-        if block::thread() == 0 {
+        if warp == 0 {
             produce(params);
         }
     } else if warp < 8 {

@@ -88,6 +88,17 @@ fn misses(known: &ByToken, values: Tokens, decays: Shared<f32>, warp: u32) -> Fr
     misses
 }
 
+/// The warpgroups take turns at a chunk's first products. In step, they would leave the tensor cores idle together.
+#[inline(always)]
+fn await_turn(warp: u32) {
+    block::barrier_sync(2 + warp / 4, 32 * WARPS);
+}
+
+#[inline(always)]
+fn pass_turn(warp: u32) {
+    block::barrier_arrive(3 - warp / 4, 32 * WARPS);
+}
+
 /// Takes in a chunk, and gives what its queries recall.
 #[inline(always)]
 fn take_chunk(state: &mut State, stage: Slot, warp: u32) -> ByToken {
@@ -97,11 +108,13 @@ fn take_chunk(state: &mut State, stage: Slot, warp: u32) -> ByToken {
 
     let rounded = state.round::<F16>();
     let (mut known, mut recalled) = (ByToken::zero(), ByToken::zero());
+    await_turn(warp);
     wgmma::fence();
     wgmma::set_product_transposed(&mut known, &rounded, keys);
     wgmma::set_product_transposed(&mut recalled, &rounded, queries);
     wgmma::commit();
     wgmma::wait::<0>();
+    pass_turn(warp);
     wgmma::settle(&mut known);
     wgmma::settle(&mut recalled);
 
@@ -135,10 +148,16 @@ fn take_chunk(state: &mut State, stage: Slot, warp: u32) -> ByToken {
 #[inline(always)]
 pub fn update(params: &Params, warp: u32) {
     let (mut stages, mut outputs) = (stages(), recalled());
+    if warp >= 4 {
+        pass_turn(warp);
+    }
     loop {
         stages.peek().wait_full();
         let (request, head) = read_record(stages.peek());
         if request.tokens == 0 {
+            if warp < 4 {
+                await_turn(warp);
+            }
             return;
         }
         let mut state = load_state(params, request.source, head, warp);

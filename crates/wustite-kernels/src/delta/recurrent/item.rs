@@ -93,8 +93,15 @@ impl Item {
     /// Loads the source's state, and starts to copy any journal to `journal`.
     #[inline(always)]
     pub fn load_state(self, params: &Params, journal: Shared<f32>) -> State {
+        let source = self.request.source;
+        let state = if source >= 0 { State::load(params.state(source, self.head)) } else { State::ZERO };
+        self.copy_journal(params, journal);
+        state
+    }
+
+    #[inline(always)]
+    pub fn copy_journal(self, params: &Params, journal: Shared<f32>) {
         let Self { request: Request { source, .. }, head, .. } = self;
-        let state = if source >= 0 { State::load(params.state(source, head)) } else { State::ZERO };
         if self.has_journal(params) {
             for round in 0..2 {
                 let at = round * THREADS + opaque(block::thread());
@@ -105,7 +112,6 @@ impl Item {
             const { assert!(JOURNAL_ROWS * DIM / 4 <= 2 * THREADS) };
             copy::commit();
         }
-        state
     }
 
     /// Gives the destination this state, and an empty journal.
@@ -120,7 +126,7 @@ impl Item {
     /// What the recurrence takes of a part, for `RUN` tokens from `position`.
     #[inline(always)]
     pub fn load_part<H: Half, const RUN: usize>(self, params: &Params, part: u32, position: u32) -> [[f32; 4]; RUN] {
-        let mut tokens = self.channels(params, part).load::<H, RUN>(params, self.request, position);
+        let mut tokens = self.channels(params, part).load::<H, RUN>(params, self.request, position, silu);
         if part != VALUE && params.normalize != 0 {
             for token in &mut tokens {
                 *token = normalized(*token);

@@ -12,19 +12,23 @@ use wustite_simt::math::opaque;
 use wustite_simt::{Bf16, F16, Half, block, copy, grid, kernel, warp};
 
 use self::item::{GATES, Item, KEY, QUERY, VALUE, lane_of, load_norm, output_factors, replay, row};
-use self::state::{THREADS, store_rows};
+use self::state::{State, THREADS, store_rows};
 use super::params::Params;
 use super::request::Request;
 use super::slot::{ENTRIES, JOURNAL_ROWS, key_row};
 use super::{DIM, HISTORY};
 
 pub const BLOCKS_PER_SM: u32 = 2;
-pub const SHARED_BYTES: u32 = 4 * DIM * (JOURNAL + JOURNAL_ROWS);
+
+pub const fn shared_bytes(stages_states: bool) -> u32 {
+    4 * DIM * (STAGING + if stages_states { DIM } else { 0 })
+}
 
 // Rows of shared memory, after those of the token's parts and its gates.
 const CORRECTION: u32 = 4;
 const OUTPUT: u32 = 5;
 const JOURNAL: u32 = 6;
+const STAGING: u32 = JOURNAL + JOURNAL_ROWS;
 
 /// Brings what the first item will probably read into L2, while the previous kernel is still running.
 #[inline(always)]
@@ -82,10 +86,27 @@ fn append(params: &Params, item: Item, entries: u32, warp: u32, key: [f32; 4]) {
     }
 }
 
+/// Starts to copy an item's state to shared memory. Two blocks' loads alone would leave memory idle while they compute.
 #[inline(always)]
-fn run_item<H: Half>(params: &Params, item: Item, warp: u32) {
+fn stage_state(params: &Params, number: u32) {
+    let item = Item::new(params, number, |index| Request::load(params.lists.short, index));
+    if item.request.source >= 0 {
+        State::stage(params.state(item.request.source, item.head), row(STAGING));
+        copy::commit();
+    }
+}
+
+/// Of the step's `items`, number `number`.
+#[inline(always)]
+fn run_item<H: Half>(params: &Params, item: Item, warp: u32, [number, items]: [u32; 2]) {
     let (request, has_journal) = (item.request, item.has_journal(params));
-    let mut state = item.load_state(params, row(JOURNAL));
+    let mut state = if params.stages_states != 0 && number >= grid::blocks() && request.source >= 0 {
+        copy::wait::<0>();
+        item.copy_journal(params, row(JOURNAL));
+        State::load_staged(row(STAGING))
+    } else {
+        item.load_state(params, row(JOURNAL))
+    };
     let (mut position, mut entries, mut own, mut turn) = (0, 0, [0.0; 4], u32::MAX);
     // A request with no tokens goes round once, for its journal.
     loop {
@@ -95,6 +116,10 @@ fn run_item<H: Half>(params: &Params, item: Item, warp: u32) {
         }
         copy::wait::<0>();
         block::sync();
+        // No sooner, or the token would queue behind it.
+        if params.stages_states != 0 && position == 0 && number + grid::blocks() < items {
+            stage_state(params, number + grid::blocks());
+        }
         if params.is_fused() && warp < GATES && position + 1 >= request.tokens {
             turn = item.afresh().take_turn(params, opaque(warp));
         }
@@ -135,7 +160,7 @@ fn recur<H: Half>(params: &Params) {
     let (mut number, mut item) = (grid::block(), load(grid::block()));
     let items = params.counts().short * params.value_heads.get();
     while number < items {
-        run_item::<H>(params, item, warp);
+        run_item::<H>(params, item, warp, [number, items]);
         number += grid::blocks();
         if number < items {
             item = load(number);

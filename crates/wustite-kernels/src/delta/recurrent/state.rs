@@ -4,8 +4,8 @@
 
 use core::array::from_fn;
 
-use wustite_simt::math::fma;
-use wustite_simt::{Global, Shared, block, warp};
+use wustite_simt::math::{fma, opaque};
+use wustite_simt::{Global, Shared, block, copy, warp};
 
 use crate::delta::DIM;
 
@@ -59,6 +59,25 @@ impl State {
     #[inline(always)]
     pub fn load(from: Global<f32>) -> Self {
         Self(from_fn(|row| from_fn(|run| Self::place(from, row, run).load_from_l2())))
+    }
+
+    /// Starts to copy this thread's part of a state to its own places in `staging`.
+    #[inline(always)]
+    pub fn stage(from: Global<f32>, staging: Shared<f32>) {
+        for at in 0..ROWS * RUNS {
+            copy::start(Self::staged(staging, at), Self::place(from, at / RUNS, at % RUNS), true);
+        }
+    }
+
+    #[inline(always)]
+    fn staged(staging: Shared<f32>, at: usize) -> Shared<[f32; 4]> {
+        staging.cast().offset(opaque(block::thread())).offset(at as u32 * THREADS)
+    }
+
+    /// Once the copies of [`Self::stage`] have landed.
+    #[inline(always)]
+    pub fn load_staged(staging: Shared<f32>) -> Self {
+        Self(from_fn(|row| from_fn(|run| Self::staged(staging, row * RUNS + run).load())))
     }
 
     #[inline(always)]

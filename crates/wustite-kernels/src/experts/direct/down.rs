@@ -66,7 +66,7 @@ fn combine<R: Reader>(matrix: &Matrix, segments: Segments, factors: Shared<[f32;
 
 #[inline(always)]
 pub fn down<R: Reader, const ORDERED: bool>(params: &Params) {
-    let Params { choices, matrix, .. } = params;
+    let (Params { choices, matrix, .. }, stages) = (params, params.stages);
     let (token, first_output, thread, lane) =
         (grid::block(), grid::block_y() * STRIP_ROWS, block::thread(), warp::lane());
     choices.assume_constant();
@@ -88,14 +88,14 @@ pub fn down<R: Reader, const ORDERED: bool>(params: &Params) {
     };
     let stream = if ORDERED && !R::SCALES_STEPS {
         let each = parts.div_ceil(WARPS) * matrix.steps.get();
-        Stream::new(block::warp() * each..steps.min((block::warp() + 1) * each), stage_bytes)
+        Stream::new(block::warp() * each..steps.min((block::warp() + 1) * each), stages, stage_bytes)
     } else {
-        Stream::share(steps, block::warp(), WARPS, stage_bytes)
+        Stream::share(steps, block::warp(), WARPS, stages, stage_bytes)
     };
     stream.prime(false, start_weights);
 
     // For each row of each part: its scale and its bias. A quick sum takes both times the part's weight.
-    let factors = Shared::<[f32; 2]>::at(rings_end(stage_bytes));
+    let factors = Shared::<[f32; 2]>::at(rings_end(stages, stage_bytes));
     for_each_entry(parts, |entry| {
         let [expert, _, weight, _] = part(entry / STRIP_ROWS).load();
         let (scale, bias) = matrix.factors(expert, first_output + entry % STRIP_ROWS);
@@ -121,7 +121,7 @@ pub fn down<R: Reader, const ORDERED: bool>(params: &Params) {
     };
     let inputs = |stage: Shared<u8>| stage.offset(matrix.step_bytes());
     let result = if ORDERED {
-        let segments = Segments(Shared::at(factors_end(matrix, choices.slots)));
+        let segments = Segments(Shared::at(factors_end(matrix, stages, choices.slots)));
         segments.sum::<R>(matrix, stream, start, |_, stage| inputs(stage));
         block::sync();
         fma(combine::<R>(matrix, segments, factors, parts), params.scale, R::Format::unpack(old)[0])

@@ -23,10 +23,9 @@ use crate::common::bricks::{BRICK_INPUTS, RUN_INPUTS, STRIP_ROWS};
 use crate::common::experts::Gate;
 use crate::common::status::Status;
 
-const WARPS: u32 = 8;
+pub const WARPS: u32 = 8;
 pub const THREADS: u32 = 32 * WARPS;
-/// With three blocks on an SM, one token's layer of 25 MB is in flight at once.
-const STAGES: u32 = 4;
+pub const LEAST_STAGES: u32 = 2;
 const MAX_SLOTS: u32 = MAX_TOP_K + MAX_SHARED;
 
 // Shared memory: each warp's sums, a table of the block's choices, the rings, and then what only one kernel has.
@@ -56,32 +55,36 @@ pub struct Params {
     pub constant_weights: u32,
     pub scale: f32,
     pub accumulate: u32,
+    /// Of each warp's ring: at least [`LEAST_STAGES`].
+    pub stages: u32,
+    /// Equal captures must be equal to the byte.
+    pub padding: u32,
 }
 
 /// A stage of the second launch also has its step of the inputs.
 const STEP_INPUT_BYTES: u32 = 2 * BRICK_INPUTS;
 
 #[inline(always)]
-fn rings_end(stage_bytes: u32) -> u32 {
-    RINGS_START + WARPS * STAGES * stage_bytes
+fn rings_end(stages: u32, stage_bytes: u32) -> u32 {
+    RINGS_START + WARPS * stages * stage_bytes
 }
 
 /// Where the first launch's token ends.
 #[inline(always)]
-fn token_end(matrix: &Matrix) -> u32 {
-    rings_end(matrix.step_bytes()) + 2 * matrix.inputs
+fn token_end(matrix: &Matrix, stages: u32) -> u32 {
+    rings_end(stages, matrix.step_bytes()) + 2 * matrix.inputs
 }
 
 /// Where the second launch's two factors for each row of each slot end.
 #[inline(always)]
-fn factors_end(matrix: &Matrix, slots: u32) -> u32 {
-    rings_end(matrix.step_bytes() + STEP_INPUT_BYTES) + 2 * 4 * STRIP_ROWS * slots
+fn factors_end(matrix: &Matrix, stages: u32, slots: u32) -> u32 {
+    rings_end(stages, matrix.step_bytes() + STEP_INPUT_BYTES) + 2 * 4 * STRIP_ROWS * slots
 }
 
 /// Of each launch.
-pub fn shared_bytes([up, down]: &[Matrix; 2], slots: u32, is_ordered: bool) -> [u32; 2] {
+pub fn shared_bytes([up, down]: &[Matrix; 2], stages: [u32; 2], slots: u32, is_ordered: bool) -> [u32; 2] {
     let segments = |matrix, strips| if is_ordered { strips * ordered::strip_bytes(matrix) } else { 0 };
-    [token_end(up) + segments(up, 2), factors_end(down, slots) + segments(down, slots)]
+    [token_end(up, stages[0]) + segments(up, 2), factors_end(down, stages[1], slots) + segments(down, slots)]
 }
 
 /// One run of a token's `inputs`. Eight lanes give one address, so every column of a product is this token.

@@ -5,11 +5,8 @@ use core::ops::Range;
 use wustite_simt::math::div;
 use wustite_simt::{Shared, block, copy, keep_rolled, warp};
 
-use super::{RINGS_START, STAGES, WARPS};
+use super::{LEAST_STAGES, RINGS_START, WARPS};
 use crate::common::ring::Ring;
-
-/// Of each ring, where two warps have all the room.
-const DEEP_STAGES: u32 = WARPS / 2 * STAGES;
 
 pub struct Stream {
     steps: Range<u32>,
@@ -19,20 +16,20 @@ pub struct Stream {
 
 impl Stream {
     #[inline(always)]
-    pub fn new(steps: Range<u32>, stage_bytes: u32) -> Self {
-        Self::in_ring(steps, block::warp(), STAGES, stage_bytes)
+    pub fn new(steps: Range<u32>, stages: u32, stage_bytes: u32) -> Self {
+        Self::in_ring(steps, block::warp(), stages, stage_bytes)
     }
 
     /// Share number `share` of `shares`.
     #[inline(always)]
-    pub fn share(steps: u32, share: u32, shares: u32, stage_bytes: u32) -> Self {
-        Self::new(div(steps * share, shares)..div(steps * (share + 1), shares), stage_bytes)
+    pub fn share(steps: u32, share: u32, shares: u32, stages: u32, stage_bytes: u32) -> Self {
+        Self::new(div(steps * share, shares)..div(steps * (share + 1), shares), stages, stage_bytes)
     }
 
-    /// Number 0 or 1 of a block's only two that have steps.
+    /// Number 0 or 1 of a block's only two that have steps, and so all the room.
     #[inline(always)]
-    pub fn deep(steps: Range<u32>, number: u32, stage_bytes: u32) -> Self {
-        Self::in_ring(steps, number, DEEP_STAGES, stage_bytes)
+    pub fn deep(steps: Range<u32>, number: u32, stages: u32, stage_bytes: u32) -> Self {
+        Self::in_ring(steps, number, WARPS / 2 * stages, stage_bytes)
     }
 
     #[inline(always)]
@@ -60,10 +57,11 @@ impl Stream {
         for step in self.steps.clone() {
             keep_rolled();
             let stage = self.ring.take().bytes();
-            if self.stages == STAGES {
-                copy::wait::<{ STAGES - 1 }>();
-            } else {
-                copy::wait::<{ DEEP_STAGES - 1 }>();
+            // The instruction takes a constant, and to wait for more stages than one is safe.
+            match self.stages {
+                ..4 => copy::wait::<{ LEAST_STAGES - 1 }>(),
+                4..16 => copy::wait::<3>(),
+                16.. => copy::wait::<15>(),
             }
             warp::sync();
             visit(step, stage);

@@ -24,14 +24,16 @@ const _: () = assert!(BRINGERS + 32 == THREADS, "one warp routes");
 
 #[inline(always)]
 pub fn up<R: Reader, const ORDERED: bool>(params: &Params) {
-    let Params { choices, matrix, .. } = params;
+    let (Params { choices, matrix, .. }, stages) = (params, params.stages);
     let (choice, warp, lane) = (grid::block(), block::warp(), warp::lane());
     let token = div(choice, choices.slots);
     let (slot, table) = (choice - token * choices.slots, Shared::<i32>::at(TABLE_START));
-    let inputs = Shared::<u8>::at(rings_end(matrix.step_bytes()));
+    let inputs = Shared::<u8>::at(rings_end(stages, matrix.step_bytes()));
     let token_factor = if ORDERED { 1.0 } else { R::TOKEN_FACTOR };
     if warp == 0 {
         grid::wait_for_previous();
+        // No sooner, so that the second launch may read the choices at once.
+        grid::launch_dependents();
         let chosen = choices.choose(token, if slot < choices.top_k { slot + 1 } else { 0 });
         if lane == slot {
             table.store(chosen.expert);
@@ -58,17 +60,15 @@ pub fn up<R: Reader, const ORDERED: bool>(params: &Params) {
     let (own_half, stream) = if ORDERED && !R::SCALES_STEPS {
         // Blocks differ in their two warps, so that those of a multiprocessor use all its schedulers.
         let steps = if warp / 2 == grid::block_y() % 2 { matrix.steps.get() } else { 0 };
-        (warp % 2, Stream::deep(0..steps, warp % 2, matrix.step_bytes()))
+        (warp % 2, Stream::deep(0..steps, warp % 2, stages, matrix.step_bytes()))
     } else {
-        (warp / SHARES, Stream::share(matrix.steps.get(), warp % SHARES, SHARES, matrix.step_bytes()))
+        (warp / SHARES, Stream::share(matrix.steps.get(), warp % SHARES, SHARES, stages, matrix.step_bytes()))
     };
     let strip = matrix.strip(expert, first_row(own_half));
     let start = |step, stage| R::start(matrix, strip, step, stage);
     stream.prime(true, start);
-    // Only now, so that the second launch may read the choices at once, and its weights queue behind these.
-    grid::launch_dependents();
     let inputs = |step: u32| inputs.offset(2 * R::STEP_INPUTS * step);
-    let segments = |half: u32| Segments(Shared::at(token_end(matrix))).after::<R>(matrix, half);
+    let segments = |half: u32| Segments(Shared::at(token_end(matrix, stages))).after::<R>(matrix, half);
     if ORDERED {
         segments(own_half).sum::<R>(matrix, stream, start, |step, _| inputs(step));
     } else {

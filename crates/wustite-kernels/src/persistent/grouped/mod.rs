@@ -17,12 +17,15 @@ use crate::common::experts::{Band, Gate};
 
 /// The most rows in a band.
 const MAX_ROWS: u32 = 256;
+/// Of a box of sorted rows: the least width.
+pub const BOX_ROWS: u32 = 32;
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct Params {
-    /// Its matrix is every expert's, one below another, and its tokens are the sorted rows. Its first map is unused,
-    /// and its `outputs` are one expert's. With an interleaved gate it is not gated, and so has twice those of `y`.
+    /// Its matrix is every expert's, one below another, and its tokens are the sorted rows. Its first map is used only if
+    /// `x` is sorted, and its `outputs` are one expert's. With an interleaved gate it is not gated, and so has twice those
+    /// of `y`. Constant weights mean that the bands are constant too.
     pub product: super::Params,
     pub x: Global<u8>,
     /// Each sorted row's place in `x`, or null if that is sorted.
@@ -32,8 +35,8 @@ pub struct Params {
     pub gate: Gate,
     /// For each band.
     pub output_tiles: Divisor,
-    /// In bytes.
-    pub x_stride: u32,
+    /// In chunks of 16 bytes, of which `x` spans under 2^32.
+    pub x_stride_chunks: u32,
     pub row_bytes: u32,
     /// Of one expert's matrix.
     pub expert_rows: u32,
@@ -50,9 +53,9 @@ impl Params {
     #[inline(always)]
     fn for_each_patch(&self, mut visit: impl FnMut(Patch)) {
         // Through shuffles, so that the compiler knows them to be the same across the warp.
-        let tiles = warp::shuffle(self.band_count.load(), 0) * self.output_tiles.get();
-        let fetch =
-            |index| if index < tiles { self.bands.offset(self.output_tiles.quotient(index)).load() } else { [0; 2] };
+        let tiles = warp::shuffle(self.band_count.load_from_l2(), 0) * self.output_tiles.get();
+        let band_of = |index| self.bands.offset(self.output_tiles.quotient(index));
+        let fetch = |index| if index < tiles { band_of(index).load_from_l2() } else { [0; 2] };
         let mut index = grid::block();
         let mut next = fetch(index);
         while index < tiles {
@@ -90,18 +93,25 @@ fn gemm<A: Product, B: Product, C: Product, D: Product>(params: &Params, maps: M
     if block::thread() == 0 && A::CODEC.is_none() {
         weight_map.prefetch();
     }
-    layout.init_gathered_barriers(producer::GATHERERS);
+    let is_sorted = params.sources.is_null();
+    if block::thread() == 0 && is_sorted {
+        maps.prefetch();
+    }
+    layout.init_gathered_barriers(if is_sorted { 1 } else { producer::GATHERERS });
     block::sync();
-    grid::wait_for_previous();
     if warp < 4 {
         wgmma::registers_down::<40>();
         if warp < 2 {
             producer::load_weights::<A>(params, weight_map, warp);
-        } else {
+        } else if !is_sorted {
             producer::gather_tokens::<A>(params, warp - 2, width_for);
+        } else if warp == 2 {
+            producer::load_tokens::<A>(params, maps, width_for);
         }
     } else {
         wgmma::registers_up::<232>();
+        grid::wait_for_previous();
+        grid::launch_dependents();
         let mut feed = Feed::gathered(&params.product, params.band_rows, warp / 4 - 1, warp % 4);
         params.for_each_patch(|patch| {
             let takes = |index: usize| widths[index] < widths[3] && patch.tokens <= widths[index];

@@ -1,5 +1,6 @@
 //! A problem with its data, and the f64 oracle.
 
+use std::borrow::Cow;
 use std::f64::consts::LOG2_E;
 
 use rayon::prelude::*;
@@ -7,7 +8,7 @@ use wustite::{Attention, AttentionAlgorithm, AttentionOptions, Batch, DType, Ker
 
 use super::problem::{Fp8, Problem};
 use super::table::Pages;
-use crate::harness::accuracy::LSE;
+use crate::harness::accuracy::{LSE, dot};
 use crate::harness::{Input, Lab, Output, Result, ensure, round_to};
 
 /// Larger arrays repeat one block of noise, with no NaN in their unused slots.
@@ -153,6 +154,7 @@ impl Fixture {
         let (out, lse) = (outputs.out.fresh(scope)?, outputs.lse.fresh(scope)?);
         let options = AttentionOptions::new().lse(lse);
         let options = if self.problem.sinks { options.sinks(self.sinks.view()) } else { options };
+        let options = if self.problem.gated { options.gate(self.queries.view()) } else { options };
         attention.update(scope, batch)?;
         attention.run_with(scope, self.queries.view(), &self.cache()?, out, options)
     }
@@ -206,20 +208,17 @@ impl Fixture {
     /// The output and the log-sum-exp of one head of query `index` of a request.
     fn oracle(&self, row: usize, (request, index): (usize, usize), head: usize) -> (Vec<f64>, f64) {
         let problem = &self.problem;
-        let vector = |input: &'_ Input, start: usize, size: usize, scale: f32| {
-            let from_start = input.values[start % input.values.len()..].iter().chain(&input.values);
-            from_start.take(size).map(|&value| f64::from(value) * f64::from(scale)).collect::<Vec<_>>()
-        };
         let kv_head = head / (problem.heads[0] / problem.heads[1]);
         let cached = |side: usize, key| {
-            let (start, scales) =
-                (offset(problem, &self.pages, request, side, key, kv_head), &self.scales[side].values);
-            vector(&self.pool, start, problem.sizes()[side], scales[kv_head % scales.len()])
+            run_of(&self.pool, offset(problem, &self.pages, request, side, key, kv_head), problem.sizes()[side])
         };
-        let scale = problem.scale.map_or((problem.dim as f64).sqrt().recip(), f64::from);
-        let (query, keys) = (vector(&self.queries, row * problem.dim, problem.dim, 1.0), problem.seen(request, index));
+        let [key_scale, value_scale] =
+            self.scales.each_ref().map(|scales| f64::from(scales.values[kv_head % scales.values.len()]));
+        let scale = key_scale * problem.scale.map_or((problem.dim as f64).sqrt().recip(), f64::from);
+        let query: Vec<f64> = run_of(&self.queries, row * problem.dim, problem.dim).iter().map(|&q| q.into()).collect();
+        let keys = problem.seen(request, index);
         let logit = |key| {
-            let plain = query.iter().zip(cached(0, key)).map(|(q, k)| q * k).sum::<f64>() * scale;
+            let plain = dot(&query, &cached(0, key)) * scale;
             problem.soft_cap.map_or(plain, |cap| f64::from(cap) * (plain / f64::from(cap)).tanh())
         };
         let sink = problem.sinks.then(|| f64::from(self.sinks.values[head]));
@@ -228,11 +227,20 @@ impl Fixture {
         let lse = top + logits.iter().map(|logit| (logit - top).exp()).sum::<f64>().ln();
         let mut out = vec![0.0; problem.sizes()[1]];
         for (key, logit) in keys.into_iter().zip(logits) {
-            let weight = (logit - lse).exp();
-            out.iter_mut().zip(cached(1, key)).for_each(|(sum, value)| *sum += weight * value);
+            let weight = (logit - lse).exp() * value_scale;
+            out.iter_mut().zip(&*cached(1, key)).for_each(|(sum, &value)| *sum += weight * f64::from(value));
+        }
+        if problem.gated {
+            out.iter_mut().zip(&query).for_each(|(out, gate)| *out /= 1.0 + (-gate).exp());
         }
         (out, if problem.base_2 { lse * LOG2_E } else { lse })
     }
+}
+
+/// Elements of a tensor whose values may repeat.
+fn run_of(input: &Input, start: usize, size: usize) -> Cow<'_, [f32]> {
+    let rest = &input.values[start % input.values.len()..];
+    rest.get(..size).map_or_else(|| rest.iter().chain(&input.values).take(size).copied().collect(), Cow::Borrowed)
 }
 
 fn offset(problem: &Problem, pages: &Pages, request: usize, side: usize, key: usize, head: usize) -> usize {

@@ -112,6 +112,35 @@ pub fn latent(lab: &mut Lab) -> Result<()> {
     )
 }
 
+/// An output gate, in whole tiles and in merged ones.
+pub fn gate(lab: &mut Lab) -> Result<()> {
+    let requests = lab.sized(vec![[1, 200], [9, 9], [1, 5]], vec![[1, 9000], [300, 700], [1, 5], [3, 0], [40, 4000]]);
+    let base = Problem { dim: 256, gated: true, ..Problem::new(lab.sized([2, 1], [16, 2]), &requests) };
+    let codes = Problem { fp8: Some(Fp8::Heads), dtype: DType::F16, ..base.clone() };
+    verify(lab, [base.clone(), codes, Problem { invariant: true, ..base.clone() }, Problem { dim: 64, ..base }])
+}
+
+/// A tile of 512 columns in many pieces beside a whole one. Then one in few, which must find the slots vacant again.
+pub fn wide_merge(lab: &mut Lab) -> Result<()> {
+    let [many, few] = lab.sized([800, 290], [40_000, 200]).map(|keys| [[1, keys], [1, 3]]);
+    let latent = |heads| Problem { sinks: true, ..Problem::new([heads, 1], &many) }.latent(576, 512);
+    let narrower = Problem { dim: 320, dtype: DType::F16, ..Problem::new([3, 1], &many) };
+    for problem in [latent(lab.sized(2, 16)), narrower].into_iter().chain(lab.large.then(|| latent(128))) {
+        let later = Fixture::new(lab, Problem { requests: few.into(), ..problem.clone() })?;
+        let mut first = Fixture::new(lab, problem)?;
+        let expected = [first.expected(lab), later.expected(lab)];
+        first.for_each_algorithm(lab, |lab, first| {
+            let mut attention = first.problem.spec().plan(&lab.device)?;
+            [&*first, &later].into_iter().zip(&expected).try_for_each(|(fixture, expected)| {
+                let (table, mut outputs) = (fixture.pages.table(&fixture.problem).upload(lab)?, fixture.outputs(lab)?);
+                lab.run(|s| fixture.step(s, &mut attention, table.batch()?, &mut outputs))?;
+                expected.check(&outputs, lab)
+            })
+        })?;
+    }
+    Ok(())
+}
+
 fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
     choices[rng.in_range(0..choices.len())]
 }

@@ -126,8 +126,9 @@ pub fn options(lab: &mut Lab) -> Result<()> {
     compare_problem(lab, invariant(heads, &[[3, 2], [1, 0]]), &[decodes(0, [0, 2])])?;
 
     // A prompt's rows multiply later values by a weight of zero, where a decode has none. The tensor cores must ignore
-    // such a product even when they align a sum of tiny terms.
-    let mut fixture = Fixture::new(lab, Problem { dtype: DType::F16, ..invariant(heads, &[[9, 9]]) })?;
+    // such a product even when they align a sum of tiny terms. The scores are mild, since F16 has no precision left for
+    // the weight that a sharp one would give the large value.
+    let mut fixture = Fixture::new(lab, Problem { dtype: DType::F16, peak: 1.0, ..invariant(heads, &[[9, 9]]) })?;
     let noise = lab.rng.normals(16 * 64, 1e-3);
     fixture.edit(lab, |side, key, row| match (side, key) {
         (1, 8) => row.fill(6e4),
@@ -148,7 +149,8 @@ pub fn shapes(lab: &mut Lab) -> Result<()> {
         let codes = [128, 256, 512].map(|dim| sized(dim, Some(Fp8::Heads)));
         let latent = Problem { heads: [heads[0], 1], ..base.clone() }.latent(576, 512);
         let unequal = Problem { value_dim: Some(48), ..sized(80, None) };
-        for problem in floats.into_iter().chain(codes).chain([latent, unequal]) {
+        let gated = Problem { gated: true, ..sized(256, None) };
+        for problem in floats.into_iter().chain(codes).chain([latent, unequal, gated]) {
             compare_problem(lab, problem, &steps)?;
         }
     }

@@ -26,11 +26,13 @@ pub fn gates() -> Vec<Gate> {
         Gate::device("attention/fp8-prompts", general::fp8_prompts),
         Gate::device("attention/tree-window", trees::window_counts_depth).both_sets(),
         Gate::device("attention/bad-parents", trees::bad_parents),
+        Gate::device("attention/wide-merge", general::wide_merge).both_sets(),
         Gate::device("attention/merge-states", states::merge),
     ];
     let others = [
         Gate::device("attention/prefill", accuracy::prefill),
         Gate::device("attention/types-and-head-sizes", accuracy::types_and_head_sizes),
+        Gate::device("attention/output-gate", general::gate).both_sets(),
         Gate::device("attention/groups", accuracy::groups),
         Gate::device("attention/layouts", accuracy::layouts),
         Gate::device("attention/shared-pages", accuracy::shared_pages),

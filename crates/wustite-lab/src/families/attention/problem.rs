@@ -59,6 +59,8 @@ pub struct Problem {
     pub window: Option<usize>,
     pub soft_cap: Option<f32>,
     pub sinks: bool,
+    /// Whether the output is gated. Each query is its own gate, so values must have its size.
+    pub gated: bool,
     pub base_2: bool,
     pub invariant: bool,
     /// The deviation of the queries: large for sharply peaked scores.
@@ -86,6 +88,7 @@ impl Problem {
             window: None,
             soft_cap: None,
             sinks: false,
+            gated: false,
             base_2: false,
             invariant: false,
             peak: 1.0,
@@ -167,6 +170,7 @@ impl Problem {
             .cache_dtype(self.cache_dtype())
             .value_dim(self.sizes()[1])
             .trees(self.parents.is_some())
+            .output_gate(self.gated)
             .causal(self.causal)
             .lse_base_2(self.base_2)
             .batch_invariant(self.invariant);
@@ -272,6 +276,7 @@ impl fmt::Display for Problem {
             (!self.causal, "non-causal"),
             (self.sinks, "sinks"),
             (self.parents.is_some(), "trees"),
+            (self.gated, "gated"),
             (self.peak > 1.0, "peaked"),
             (self.invariant, "invariant"),
         ];

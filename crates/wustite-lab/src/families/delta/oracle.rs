@@ -1,5 +1,9 @@
 //! The gated delta layer in F64, one token at a time, as its definition reads.
 
+use rayon::prelude::*;
+
+use crate::harness::accuracy::dot;
+
 /// One layer's sizes and weights.
 #[derive(Clone, Debug)]
 pub struct Layer {
@@ -27,16 +31,7 @@ fn sigmoid(x: f64) -> f64 {
     1.0 / (1.0 + (-x).exp())
 }
 
-// These two loops use no iterator, which a development build would not inline.
-fn dot(a: &[f64], b: &[f64]) -> f64 {
-    let (mut sum, mut at) = (0.0, 0);
-    while at < a.len() {
-        sum += a[at] * b[at];
-        at += 1;
-    }
-    sum
-}
-
+// No iterator, which a development build would not inline.
 fn decay_and_add(row: &mut [f64], decay: f64, gain: f64, key: &[f64]) {
     let mut at = 0;
     while at < row.len() {
@@ -66,24 +61,25 @@ impl Layer {
     }
 
     /// `gates` gives a value head's log decay and beta.
-    pub fn recur(&self, memory: &mut Memory, qkv: &[f64], gates: impl Fn(usize) -> (f64, f64)) -> Vec<f64> {
+    pub fn recur(&self, memory: &mut Memory, qkv: &[f64], gates: impl Fn(usize) -> (f64, f64) + Sync) -> Vec<f64> {
         let heads: Vec<_> = qkv.chunks(self.dim).collect();
         let unit = |head: &[f64]| -> Vec<f64> {
             let length = if self.normalize { (dot(head, head) + 1e-6).sqrt() } else { 1.0 };
             head.iter().map(|x| x / length).collect()
         };
-        let mut out = Vec::new();
-        for (head, state) in memory.state.chunks_mut(self.dim * self.dim).enumerate() {
+        let mut out = vec![0.0; self.value_heads * self.dim];
+        let each = memory.state.par_chunks_mut(self.dim * self.dim).zip(out.par_chunks_mut(self.dim));
+        each.enumerate().with_min_len(2).for_each(|(head, (state, out))| {
             let key_head = head * self.key_heads / self.value_heads;
             let (q, k) = (unit(heads[key_head]), unit(heads[self.key_heads + key_head]));
             let (log_decay, beta) = gates(head);
             let decay = log_decay.exp();
-            for (row, v) in state.chunks_mut(self.dim).zip(heads[2 * self.key_heads + head]) {
+            for ((row, v), out) in state.chunks_mut(self.dim).zip(heads[2 * self.key_heads + head]).zip(out) {
                 let gain = beta * (v - decay * dot(row, &k));
                 decay_and_add(row, decay, gain, &k);
-                out.push(self.scale * dot(row, &q));
+                *out = self.scale * dot(row, &q);
             }
-        }
+        });
         out
     }
 

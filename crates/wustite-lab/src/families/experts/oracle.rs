@@ -4,6 +4,7 @@ use wustite::Activation;
 use wustite::experts::{Routing, Scores};
 
 use crate::families::activation;
+use crate::harness::accuracy::dot;
 
 /// A [`Routing`] whose options the oracle can read.
 #[derive(Clone, Copy, Debug)]
@@ -92,6 +93,6 @@ impl Gating {
 
 /// `x` times an expert's `rows` of all the experts' `w`, plus any bias.
 pub fn project(x: &[f64], w: &[f32], bias: Option<&[f32]>, expert: usize, rows: usize) -> Vec<f64> {
-    let dot = |row: usize| x.iter().zip(&w[row * x.len()..]).map(|(x, &w)| x * f64::from(w)).sum::<f64>();
-    (expert * rows..(expert + 1) * rows).map(|row| dot(row) + bias.map_or(0.0, |bias| bias[row].into())).collect()
+    let sum = |row: usize| dot(x, &w[row * x.len()..]);
+    (expert * rows..(expert + 1) * rows).map(|row| sum(row) + bias.map_or(0.0, |bias| bias[row].into())).collect()
 }

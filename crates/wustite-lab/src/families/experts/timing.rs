@@ -58,10 +58,10 @@ pub fn benches(workloads: &Workloads) -> Vec<Bench> {
     }
 
     // What the planner chooses between, on both sides of where it changes its mind.
-    let few = [4, 8, 16, 32]
-        .into_iter()
-        .flat_map(|tokens| [Algorithm::Direct, Algorithm::Grouped(32)].map(|it| (tokens, it)));
-    let many = [64, 128, 256].map(|rows| (2048, Algorithm::Grouped(rows)));
+    let few =
+        [2, 4, 8, 16].into_iter().flat_map(|tokens| [Algorithm::Direct, Algorithm::Grouped(32)].map(|it| (tokens, it)));
+    let many = [(2048, 64), (2048, 128), (2048, 256), (8192, 128), (8192, 256)];
+    let many = many.map(|(tokens, rows)| (tokens, Algorithm::Grouped(rows)));
     for (name, layer) in layers.into_iter().chain([(oss.name.clone(), gpt_oss)]) {
         few.clone().chain(many).for_each(|(tokens, it)| add("experts-choice", &name, layer, tokens, Some(it)));
     }

@@ -202,8 +202,11 @@ impl Part {
     /// What it stands for, row by row.
     pub fn weights(&self) -> Vec<f32> {
         let [rows, inputs] = self.shape;
-        let indices = (0..rows * inputs).into_par_iter().with_min_len(1 << 14);
-        indices.map(|index| self.weight(index / inputs, index % inputs) as f32).collect()
+        let mut weights = vec![0.0; rows * inputs];
+        weights.par_chunks_mut(inputs).enumerate().for_each(|(row, weights)| {
+            weights.iter_mut().enumerate().for_each(|(input, weight)| *weight = self.weight(row, input) as f32);
+        });
+        weights
     }
 
     pub fn upload(&self, lab: &Lab) -> Result<Uploaded> {
@@ -255,6 +258,9 @@ impl Matrix {
             let uploaded = part.upload(lab)?;
             lab.run(|s| packed.load(s, row, uploaded.stored()))?;
         }
-        Ok(Self { packed, values: parts.iter().flat_map(Part::weights).collect() })
+        Ok(Self {
+            packed,
+            values: parts.iter().map(Part::weights).reduce(|above, below| [above, below].concat()).unwrap_or_default(),
+        })
     }
 }

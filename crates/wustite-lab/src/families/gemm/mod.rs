@@ -16,6 +16,7 @@ use wustite::{Activation, DType, KernelSet, Scope, Tensor, View};
 
 use self::checkpoint::Matrix;
 use super::{activation, norm};
+use crate::harness::accuracy::dot;
 use crate::harness::{Bench, Context, Gate, Input, Lab, Level, Measurement, Result, Workloads, copies_for, ensure};
 
 const EPSILON: f32 = 1e-4;
@@ -103,8 +104,8 @@ impl Layer {
             persistent::round_to_fp8(&mut normed, &x.values, self.norm.then_some(&gains), inputs);
         }
         let projection = |row: usize, output: usize| {
-            let pairs = normed[row * inputs..][..inputs].iter().zip(&w[output * inputs..]);
-            pairs.map(|(x, &w)| x * w as f64).sum::<f64>() + if self.bias { bias.values[output] as f64 } else { 0.0 }
+            let sum = dot(&normed[row * inputs..][..inputs], &w[output * inputs..]);
+            sum + if self.bias { bias.values[output] as f64 } else { 0.0 }
         };
         let element = |index: usize| {
             let (row, output) = (index / outputs, index % outputs);

@@ -14,7 +14,7 @@ type Kernels = (Option<Scheme>, bool, [&'static [u32]; 2]);
 
 const KERNELS: [Kernels; 6] = [
     (None, false, [&[64, 128, 256], &[128, 256]]),
-    (Some(Scheme::FP8_BLOCKS), true, [&[64, 128, 256]; 2]),
+    (Some(Scheme::FP8_BLOCKS), true, [&[32, 64, 128, 256], &[64, 128, 256]]),
     (Some(Scheme::FP8_BLOCKS), false, [&[64, 128], &[128]]),
     (Some(INT4), false, [&[64, 128, 256]; 2]),
     (Some(Scheme::MXFP4), false, [&[64, 256], &[]]),

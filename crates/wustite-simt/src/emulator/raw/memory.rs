@@ -138,6 +138,10 @@ pub fn copy_async(to: u32, from: u64, live: bool) {
     });
 }
 
+pub fn copy_async_streaming(to: u32, from: u64) {
+    copy_async(to, from, true);
+}
+
 /// Closes this thread's copies since the last commit into a group, which may be empty.
 pub fn copy_commit() {
     with_block(|block| {

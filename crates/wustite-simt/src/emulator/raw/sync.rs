@@ -106,6 +106,11 @@ pub fn shuffle(value: u32, lane: u32) -> u32 {
     })[0]
 }
 
+/// The `value` of lane `member` among this one's run of eight.
+pub fn shuffle_in_eights(value: u32, member: u32) -> u32 {
+    shuffle(value, thread_index() / 8 * 8 + member % 8)
+}
+
 /// The `value` of the lane whose index is this one's xor `mask`.
 pub fn shuffle_xor(value: u32, mask: u32) -> u32 {
     shuffle(value, thread_index() ^ mask)

@@ -15,8 +15,8 @@ use self::tile::{Head, MAX_ROWS, PANEL_ROWS, Shape, Source, Tile};
 use super::batch::{check_on_host, check_trees};
 use super::{Arguments, AttentionSpec, Pool};
 use crate::cpu::simd::Job;
-use crate::cpu::{for_each_task, host_slice, host_slice_mut, store_at, thread_count};
-use crate::{DType, Result};
+use crate::cpu::{for_each_task, host_slice, host_slice_mut, load_at, store_at, thread_count};
+use crate::{Activation, DType, Result};
 
 /// The checked copy of a step's metadata.
 #[derive(Debug, Default)]
@@ -189,8 +189,15 @@ impl Source for Task<'_> {
 
     fn finish(&self, row: usize, out: &[f32], lse: f32) {
         let ((token, head), arguments) = (self.place(row), self.arguments);
-        // SAFETY: the row is this task's own.
+        let (mut gated, mut out) = (Vec::new(), out);
+        // SAFETY: the row is this task's own, and any gate has the output's shape.
         unsafe {
+            if !arguments.gate.base.is_null() {
+                gated.resize(out.len(), 0.0);
+                load_at(arguments.gate.at::<u8>(token, head).address(), self.spec.dtype, &mut gated);
+                Activation::Sigmoid.apply(&mut gated, out);
+                out = &gated;
+            }
             store_at(arguments.out.at::<u8>(token, head).address(), self.spec.dtype, out);
             if !arguments.lse.base.is_null() {
                 host_slice_mut(arguments.lse.at(token, head), 1)[0] =

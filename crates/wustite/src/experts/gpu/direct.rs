@@ -3,7 +3,7 @@
 use std::fmt;
 
 use wustite_kernels::common::bricks::STRIP_ROWS;
-use wustite_kernels::experts::direct::{Params, shared_bytes};
+use wustite_kernels::experts::direct::{Params, WARPS, shared_bytes};
 
 use super::{Buffer, allocate, lend, status_for};
 use crate::experts::{ExpertsSpec, Run};
@@ -13,6 +13,7 @@ use crate::{DType, Device, Result, Scope, Tensor};
 pub(in crate::experts) struct Direct {
     up: Function<Params>,
     down: Function<Params>,
+    stages: [u32; 2],
     gated: Tensor,
     verdict: Tensor,
 }
@@ -22,8 +23,18 @@ impl Direct {
         [(spec.dtype, [spec.max_tokens * spec.slots(), spec.width]), (DType::I32, [1, 1])]
     }
 
+    /// Of each launch's rings. Where one token needs a fifth stage for the second launch to hold all its weights
+    /// while it waits, the first makes room for that.
+    fn stages(spec: &ExpertsSpec) -> [u32; 2] {
+        let [up, down] = spec.matrices();
+        let whole = (spec.slots() as u32 * down.steps.get()).div_ceil(WARPS);
+        let [first, second] = if spec.max_tokens == 1 && whole == 5 && !spec.batch_invariant { [2, 5] } else { [4, 4] };
+        // The first's rings hold the norm's weight.
+        [first.max((2 * up.inputs).div_ceil(WARPS * up.step_bytes())), second]
+    }
+
     fn shared_bytes(spec: &ExpertsSpec) -> [u32; 2] {
-        shared_bytes(&spec.matrices(), spec.slots() as u32, spec.batch_invariant)
+        shared_bytes(&spec.matrices(), Self::stages(spec), spec.slots() as u32, spec.batch_invariant)
     }
 
     /// Only the ordered sums of a very large layer in FP8 may not.
@@ -37,6 +48,7 @@ impl Direct {
         Ok(Self {
             up: device.function(up, bytes[0])?,
             down: device.function(down, bytes[1])?,
+            stages: Self::stages(spec),
             gated: allocate(device, gated)?,
             verdict: allocate(device, verdict)?,
         })
@@ -59,8 +71,16 @@ impl Direct {
             constant_weights: spec.constant_weights.into(),
             scale: spec.scale,
             accumulate: spec.accumulate.into(),
+            stages: self.stages[0],
+            padding: 0,
         };
-        let down = Params { matrix: weights.down.fill(scope, down)?, rows: y.base, row_stride: y.outer_stride, ..up };
+        let down = Params {
+            matrix: weights.down.fill(scope, down)?,
+            rows: y.base,
+            row_stride: y.outer_stride,
+            stages: self.stages[1],
+            ..up
+        };
         // SAFETY: the kernels skip any expert that is not stored, and stay within the admitted rows and the workspace.
         unsafe {
             scope.launch(&self.up, [choices.tokens * choices.slots, spec.width as u32 / STRIP_ROWS], &up)?;

@@ -217,7 +217,7 @@ impl Grouped {
         // SAFETY: the workspace has room for every choice and band, and the routing gives only stored experts.
         unsafe {
             scope.launch(&self.sort, [count.div_ceil(sorting.share), 1], &sorting)?;
-            self.multiply(spec, scope, (&up, &run.weights.gate_up), sorted_scales, choices.tokens)?;
+            self.multiply(spec, scope, (&up, &x, &run.weights.gate_up), sorted_scales, choices.tokens)?;
         }
 
         let gated = gated.workspace_view().narrow(0, 0..count as usize)?;
@@ -238,7 +238,7 @@ impl Grouped {
         };
         // SAFETY: likewise, and the sum writes the admitted rows of `y`.
         unsafe {
-            self.multiply(spec, scope, (&down, &run.weights.down), gated_scales, choices.tokens)?;
+            self.multiply(spec, scope, (&down, &gated, &run.weights.down), gated_scales, choices.tokens)?;
             scope.launch(&self.combine, [(choices.tokens * row_chunks).div_ceil(combine::THREADS), 1], &combining)
         }
     }
@@ -249,7 +249,7 @@ impl Grouped {
         &self,
         spec: &ExpertsSpec,
         scope: &mut Scope<'_>,
-        job: (&tiled::Params, &Stack<'_>),
+        job: (&tiled::Params, &View<'_>, &Stack<'_>),
         row_scales: Global<f32>,
         tokens: u32,
     ) -> Result<()> {

@@ -40,8 +40,9 @@ impl Algorithm {
     /// more launches for as long as most choices have an expert to themselves.
     fn choose(spec: &ExpertsSpec, device: &Device) -> Self {
         let (choices, experts) = (spec.max_tokens * spec.routing.top_k, spec.routing.experts);
-        // Twice an even share, so that few experts need a second band.
-        let grouped = Self::Grouped((2 * choices).div_ceil(experts) as u32);
+        // Twice an even share, so that few experts need a second band. But the tallest leave the rings shallow.
+        let share = choices.div_ceil(experts);
+        let grouped = Self::Grouped(if share <= 160 { (2 * share).min(128) } else { 256 } as u32);
         let is_few = spec.max_tokens <= 2 || 2 * choices <= experts;
         spec.algorithm.unwrap_or(if is_few && Direct::fits(spec, device) { Self::Direct } else { grouped })
     }

@@ -1,8 +1,8 @@
 //! One grouped product on Hopper.
 
 use wustite_kernels::experts::tiled;
-use wustite_kernels::persistent::grouped::Params;
 use wustite_kernels::persistent::grouped::entries::{KERNELS, Variant};
+use wustite_kernels::persistent::grouped::{BOX_ROWS, Params};
 use wustite_kernels::persistent::{self as plain, GROUP_ROWS, Layout, flags};
 use wustite_simt::tma::TensorMap;
 use wustite_simt::{Divisor, Global};
@@ -11,8 +11,9 @@ use crate::experts::ExpertsSpec;
 use crate::experts::weights::Stack;
 use crate::gemm::{Cut, map_rows};
 use crate::kernel_table::find;
+use crate::limits::launch_count;
 use crate::runtime::Function;
-use crate::{Device, Error, Result, Scope};
+use crate::{Device, Error, Result, Scope, View};
 
 pub(super) struct Persistent {
     pub function: Function<Params>,
@@ -42,12 +43,12 @@ impl Persistent {
     /// Does what the portable kernel would with `job`, for at most `bands`. With `row_scales`, `x` is in FP8.
     ///
     /// # Safety
-    /// As for a launch of that kernel, and `job` has the addresses of `stack`.
+    /// As for a launch of that kernel, and `job` has the addresses of `x` and `stack`.
     pub unsafe fn launch(
         &self,
         spec: &ExpertsSpec,
         scope: &mut Scope<'_>,
-        (job, stack): (&tiled::Params, &Stack<'_>),
+        (job, x, stack): (&tiled::Params, &View<'_>, &Stack<'_>),
         row_scales: Global<f32>,
         bands: u32,
     ) -> Result<()> {
@@ -57,11 +58,18 @@ impl Persistent {
             Some(_) => TensorMap::default(),
             None => map_rows(scope, "w", &stack.matrix.reshape(&[weight_rows, matrix.inputs as usize])?, GROUP_ROWS)?,
         };
+        let token_map = job.sources.is_null().then(|| map_rows(scope, "x", x, BOX_ROWS)).transpose()?;
+        // The kernel finds a row by its first chunk.
+        let x_stride_chunks = job.x_stride / 16;
+        launch_count("x", x.shape()[0] * x_stride_chunks as usize)?;
         // While an expert seldom has a second band, its weights are read once.
         let streams = spec.max_tokens * spec.routing.top_k < spec.routing.experts * self.band_rows as usize;
-        let switches = [(has_halves, flags::GATED), (streams, flags::STREAM_WEIGHTS)];
+        // The down product starts only once the first has waited for the sort, and for all before that.
+        let is_down = job.gated == 0;
+        let switches =
+            [(has_halves, flags::GATED), (streams, flags::STREAM_WEIGHTS), (is_down, flags::CONSTANT_WEIGHTS)];
         let product = plain::Params {
-            maps: [TensorMap::default(), weight_map],
+            maps: [token_map.unwrap_or_default(), weight_map],
             w: matrix.w,
             row_scales: matrix.row_scales,
             bias: matrix.bias,
@@ -89,7 +97,7 @@ impl Persistent {
             band_count: job.band_count,
             gate: job.gate,
             output_tiles: Divisor::new(job.output_tiles),
-            x_stride: job.x_stride,
+            x_stride_chunks,
             row_bytes: if row_scales.is_null() { 2 * matrix.inputs } else { matrix.inputs },
             expert_rows: matrix.rows,
             band_rows: self.band_rows,

@@ -53,7 +53,10 @@ impl Cut {
             Self { tokens, weight_rows, cluster, shared_bytes }
         };
         let has_kernel = |cut: &Self| cut.key(spec).is_ok_and(|key| KERNELS.iter().any(|row| row.0 == key));
-        let cuts = [256, 128, 64].into_iter().flat_map(|tokens| [cut(tokens, 2 * GROUP_ROWS), cut(tokens, GROUP_ROWS)]);
+        let cuts = [256, 128, 64, 32]
+            .into_iter()
+            .filter(|&tokens| tokens > 32 || spec.max_rows <= 32)
+            .flat_map(|tokens| [cut(tokens, 2 * GROUP_ROWS), cut(tokens, GROUP_ROWS)]);
         cuts.filter(|cut| has_kernel(cut) && cut.layout(spec).is_some()).min_by_key(|cut| cut.cycles(spec, info))
     }
 
