@@ -3,12 +3,13 @@
 import inspect
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import pytest
 import torch
 import vllm
 from vllm.config import VllmConfig, set_current_vllm_config
-from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.attention import Attention, MLAAttention, mla_attention
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
@@ -89,3 +90,18 @@ def test_a_layer_is_left_with_its_reason(arguments: dict[str, Any], reason: str)
 def test_asking_for_our_backend_forbids_leaving_a_layer() -> None:
     with pytest.raises(ValueError, match="cannot take layer, as its head size is 72"):
         construct(head_size=72, **setting("attention_config", backend=AttentionBackendEnum.CUSTOM))
+
+
+def test_latent_attention_is_left_with_its_reason() -> None:
+    wustite_vllm.register()
+    config = VllmConfig()
+    arguments = (4, 0.1, 128, 64, 128, None, 512, torch.nn.Identity())
+    # Its backends need a GPU, so its constructor stops where it would choose one.
+    with set_current_vllm_config(config), mock.patch.object(mla_attention, "get_attn_backend", side_effect=LookupError):
+        with pytest.raises(LookupError):
+            MLAAttention(*arguments, prefix="layer")
+        assert wustite_vllm.report()["attention"] == {"taken": {}, "left": {"layer": "it is latent attention"}}
+
+        config.attention_config.backend = AttentionBackendEnum.CUSTOM
+        with pytest.raises(ValueError, match="cannot take layer, as it is latent attention"):
+            MLAAttention(*arguments, prefix="layer")

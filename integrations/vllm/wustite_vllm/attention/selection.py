@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from vllm.config import get_current_vllm_config
-from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.platforms import current_platform
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
@@ -29,6 +29,11 @@ SPECULATION = {"ngram", "ngram_gpu", "suffix", "eagle", "eagle3", "mtp", "draft_
 def install() -> None:
     if not AttentionBackendEnum.CUSTOM.is_overridden():
         register_backend(AttentionBackendEnum.CUSTOM, PATH)
+    _choose_for_attention()
+    _leave_latent_attention()
+
+
+def _choose_for_attention() -> None:
     construct = Attention.__init__
     signature = inspect.signature(construct)
 
@@ -44,13 +49,29 @@ def install() -> None:
             construct(*call.args, **call.kwargs)
             layer.impl.usage = ledger.take("attention", name)
             rejections.watch()
-        elif _is_ours(config.attention_config.backend):
-            raise ValueError(f"The attention backend is set to Wustite's, which cannot take {name}, as {reason}")
         else:
-            ledger.leave("attention", name, reason)
+            _leave(name, reason)
             construct(layer, *args, **kwargs)
 
     Attention.__init__ = choose_and_construct
+
+
+def _leave_latent_attention() -> None:
+    construct = MLAAttention.__init__
+    signature = inspect.signature(construct)
+
+    @functools.wraps(construct)
+    def leave_and_construct(*args: Any, **kwargs: Any) -> None:
+        _leave(signature.bind(*args, **kwargs).arguments.get("prefix", ""), "it is latent attention")
+        construct(*args, **kwargs)
+
+    MLAAttention.__init__ = leave_and_construct
+
+
+def _leave(name: str, reason: str) -> None:
+    if _is_ours(get_current_vllm_config().attention_config.backend):
+        raise ValueError(f"The attention backend is set to Wustite's, which cannot take {name}, as {reason}")
+    ledger.leave("attention", name, reason)
 
 
 def _is_ours(named: Any) -> bool:
