@@ -101,6 +101,20 @@ fn a_change_to_sampling_stales_no_attention_record() -> Result<()> {
 }
 
 #[test]
+fn the_engines_checks_depend_on_neither_the_bindings_nor_the_plug_in() -> Result<()> {
+    let tree = Tree::copy()?;
+    tree.append("integrations/vllm/wustite_vllm/ledger.py", "added = 1\n")?;
+    tree.append("bindings/python/python/wustite/torch.py", "added = 1\n")?;
+    tree.append("bindings/python/src/sampling.rs", "fn added() {}\n")?;
+    let is_stale = |subject: &str| Ok::<_, anyhow::Error>(tree.stale()?.contains(&subject.to_owned()));
+    assert!(is_stale(PLUGIN)? && !is_stale("logits")? && !is_stale("greedy")?);
+
+    tree.append("tools/reference/logits.py", "added = 1\n")?;
+    assert!(is_stale("logits")? && is_stale("greedy")?);
+    Ok(())
+}
+
+#[test]
 fn a_suite_goes_stale_with_whatever_it_ran() -> Result<()> {
     let stales_attention = |tree: Tree| -> Result<bool> {
         let stale = tree.stale()?;
