@@ -121,6 +121,7 @@ def main() -> None:
     parser.add_argument("--device", default="cuda", help="where our engine runs")
     parser.add_argument("--vllm", type=Path, default="vllm-peer", help="the folder that vLLM is installed in")
     parser.add_argument("--wait-for", type=Path, help="once vLLM is warm, time it only when this file exists")
+    parser.add_argument("--vllm-caches", type=Path, help="keep what vLLM compiles in this folder, for a quicker start")
     parser.add_argument("--baseline", type=Path, help="another build's program, to time in place of vLLM")
     parser.add_argument("--json", type=Path, help="write the times to this file")
     args = parser.parse_args()
@@ -128,6 +129,7 @@ def main() -> None:
     for path in (shape, args.program, args.baseline):
         if path and not path.is_file():
             sys.exit(f"error: there is no {path}")
+    spec["caches"] = args.vllm_caches and str(args.vllm_caches.resolve())
     peer = {"tools": {}, "runs": {}} if args.baseline else run_vllm(args.vllm, shape, spec, args.wait_for)
     rows = [measure(args, shape, spec, load, peer) for load in spec["loads"]]
     if args.json:

@@ -71,6 +71,7 @@ def main() -> None:
     parser.add_argument("--vllm", type=Path, default="vllm-peer", help="the folder that vLLM is installed in")
     together = "start both engines at once, which takes 130 GB, and time them in turn when this file exists"
     parser.add_argument("--wait-for", type=Path, help=together)
+    parser.add_argument("--vllm-caches", type=Path, help="keep what vLLM compiles in this folder, for a quicker start")
     parser.add_argument("--json", type=Path, help="write the times to this file")
     args = parser.parse_args()
     for name in args.names:
@@ -79,6 +80,7 @@ def main() -> None:
     rows: list[Spec] = []
     for name in args.names:
         spec, shape = workloads["model"] | workloads[PREFIX + name], args.shapes / f"{name}.json"
+        spec["caches"] = args.vllm_caches and str(args.vllm_caches.resolve())
         sides = run_both(args, shape, spec)
         rows += [row_of(shape, spec, concurrency, sides) for concurrency, _ in spec["loads"]]
         # After each shape, so that a later failure does not lose it.

@@ -27,14 +27,15 @@ ENVIRONMENT = {
 }
 # Where each compiler that vLLM uses leaves its output. DeepGEMM's is under vLLM's own.
 CACHES = ["VLLM_CACHE_ROOT", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "FLASHINFER_WORKSPACE_BASE"]
-RUNS, MOST_TRIES = 2, 4
+RUNS, MOST_TRIES = 2, 6
 
 
 class Engine:
     """vLLM's offline engine. Its settings are the defaults, but for those that the method and the job name."""
 
     def __init__(self, job: Spec, scratch: Path) -> None:
-        self.job, self.caches, self.request_ids = job, scratch / "caches", map(str, count())
+        self.job, self.request_ids = job, map(str, count())
+        self.caches = Path(job.get("caches") or scratch / "caches")
         os.environ.update(ENVIRONMENT, **{name: str(self.caches / name) for name in CACHES})
         os.environ["WUSTITE_VLLM"] = job.get("plugin", "0")
         model = scratch / "model"
@@ -111,8 +112,9 @@ class Engine:
             previous = now
         if tokens != requests * self.job["output"]:
             raise RuntimeError(f"vLLM gave {tokens} tokens for {requests} requests")
-        if set(self.caches.rglob("*")) - compiled:
-            print(f"vLLM compiled during a run at concurrency {concurrency}, which does not count", flush=True)
+        if added := set(self.caches.rglob("*")) - compiled:
+            names = sorted({path.stem for path in added if path.suffix == ".cubin"})
+            print(f"vLLM compiled {names} during a run at concurrency {concurrency}, which does not count", flush=True)
             return None
         return {
             "step_us": statistics.median(full_steps) * 1e6,

@@ -33,6 +33,9 @@ pub struct Args {
     /// Once vLLM's engine is warm, time it only when this file exists. Untimed work can run while it starts.
     #[arg(long, value_name = "FILE")]
     pub wait_for: Option<PathBuf>,
+    /// Keep what vLLM's engine compiles in this folder, so that its next start is quicker.
+    #[arg(long, value_name = "DIR")]
+    pub vllm_caches: Option<PathBuf>,
     /// How long one family may take under one sanitizer before it counts as failed.
     #[arg(long, value_name = "SECONDS", default_value_t = 90)]
     pub sanitizer_limit: u32,

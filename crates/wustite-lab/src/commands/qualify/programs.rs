@@ -40,11 +40,21 @@ const COMMANDS: &[(Level, &str, &str)] = &[
         "invariance-windows",
         "{wustite} check-invariance --model tools/shapes/gpt-oss-20b.json --layers 4 --kv-cache-dtype fp8 --device cuda --json {json}",
     ),
+    (
+        Level::Engine,
+        "load-speed",
+        "{python} tools/reference/load_speed.py {wustite} tools/shapes/qwen3.5-35b-a3b-fp8.json --layers 12 --json {json}",
+    ),
     (Level::Serving, "load", "{python} tools/serving/load.py {wustite} tools/shapes/qwen3-8b.json --json {json}"),
     (
         Level::Serving,
         "load-vllm",
         "{python} tools/serving/load.py {wustite} tools/shapes/qwen3.5-35b-a3b-fp8.json --vllm {vllm} --json {json}",
+    ),
+    (
+        Level::Serving,
+        "options-cost",
+        "{python} tools/serving/options_cost.py {wustite} tools/shapes/qwen3-8b.json --json {json}",
     ),
     (
         Level::Serving,

@@ -59,13 +59,14 @@ const MODEL_METHOD: &str = "Our engine and vLLM's offline engine run one after t
     requests open, with the lengths in the workloads. A time is the median of the steps in which every open request \
     decodes. Each engine runs a row twice and keeps its better figures, and the row is unranked if the two medians \
     differ by over 5%. vLLM first runs every row untimed, and a run in which it still compiles is void. Its start is \
-    from its import, with an empty compilation cache, and ours is all of the program's time outside the requests. With \
-    experts, both sides' weights are drawn so that tokens stay apart, and an untimed run counts the experts that a layer \
-    reads in a step. An engine's row is void if that is under 80% of what uniform routing gives.";
+    from its import, with an empty compilation cache unless the record says otherwise, and ours is all of the \
+    program's time outside the requests. With experts, both sides' weights are drawn so that tokens stay apart, and an \
+    untimed run counts the experts that a layer reads in a step. An engine's row is void if that is under 80% of what \
+    uniform routing gives.";
 
 const PLUGIN_METHOD: &str = "Both sides are vLLM's offline engine, with the same settings, and ours has every part of \
     the plug-in on. Rows are run, timed and voided as vLLM's are in the suites of whole models, and each start is from \
-    vLLM's import, with an empty compilation cache.";
+    vLLM's import, with an empty compilation cache unless the record says otherwise.";
 
 const INVARIANT_METHOD: &str = "Our engine runs the loads of the `model-` suites with `--batch-invariant`, and its peer \
     `default` is the same program without it. The speed-up is that of output tokens a second, over a whole run with its \
@@ -149,14 +150,23 @@ fn run_invariant(args: &Args, level: Level, _: &[String], keeper: &mut Keeper<'_
     })
 }
 
-fn run_model(args: &Args, level: Level, subjects: &[String], keeper: &mut Keeper<'_>) -> Result<()> {
-    let (suite, program) = (&subjects[0], args.wustite()?);
-    let mut arguments = vec![program.as_os_str(), suite.as_ref()];
-    let mut excluded = vec!["Speed of a whole model with real weights, or through either engine's server.".to_owned()];
+/// Passes on the flags that save time while vLLM starts, and notes what its start time then does not show.
+fn shorten_start<'a>(args: &'a Args, suite: &str, arguments: &mut Vec<&'a OsStr>, excluded: &mut Vec<String>) {
     if let Some(file) = &args.wait_for {
         arguments.extend(["--wait-for".as_ref(), file.as_os_str()]);
         excluded.push(format!("vLLM's start time on an idle machine: for `{suite}` it started beside other work."));
     }
+    if let Some(folder) = &args.vllm_caches {
+        arguments.extend(["--vllm-caches".as_ref(), folder.as_os_str()]);
+        excluded.push(format!("vLLM's first start: for `{suite}` it could reuse kernels that it had compiled before."));
+    }
+}
+
+fn run_model(args: &Args, level: Level, subjects: &[String], keeper: &mut Keeper<'_>) -> Result<()> {
+    let (suite, program) = (&subjects[0], args.wustite()?);
+    let mut arguments = vec![program.as_os_str(), suite.as_ref()];
+    let mut excluded = vec!["Speed of a whole model with real weights, or through either engine's server.".to_owned()];
+    shorten_start(args, suite, &mut arguments, &mut excluded);
     keeper.keep(Record {
         method: MODEL_METHOD.to_owned(),
         commands: vec![format!("python crates/wustite-lab/peers/model.py wustite {suite}")],
@@ -168,10 +178,7 @@ fn run_model(args: &Args, level: Level, subjects: &[String], keeper: &mut Keeper
 fn run_plugin(args: &Args, level: Level, _: &[String], keeper: &mut Keeper<'_>) -> Result<()> {
     let mut arguments = Vec::new();
     let mut excluded = vec!["Speed of the plug-in with real weights, or on several GPUs.".to_owned()];
-    if let Some(file) = &args.wait_for {
-        arguments.extend(["--wait-for".as_ref(), file.as_os_str()]);
-        excluded.push(format!("Start times on an idle machine: for `{PLUGIN}` both engines started at once."));
-    }
+    shorten_start(args, PLUGIN, &mut arguments, &mut excluded);
     keeper.keep(Record {
         method: PLUGIN_METHOD.to_owned(),
         commands: vec!["python crates/wustite-lab/peers/model_plugin.py".to_owned()],

@@ -108,7 +108,7 @@ pub fn measures(level: Level, subject: &str, areas: &BTreeMap<String, String>) -
             library_and(&["integrations"], Some(&["attention", "gemm", "pointwise", "norm"]))
         }
         (Level::Engine, _) if subject.starts_with("invariance-") => library_and(&["engine"], None),
-        (Level::Engine, _) if subject == "greedy" || subject.starts_with("logits") => {
+        (Level::Engine, _) if ["greedy", "load-speed"].contains(&subject) || subject.starts_with("logits") => {
             library_and(&["engine", "reference"], None)
         }
         (Level::Engine, _) => library_and(&["engine", "reference", "python", "pytorch", "integrations"], None),
