@@ -12,7 +12,7 @@ use crate::workspace::Workspace;
 
 const TARGET: &str = "nvptx64-nvidia-cuda";
 
-const CODEGEN_FLAGS: [&str; 8] = [
+const CODEGEN_FLAGS: [&str; 9] = [
     // Each of these four passes would copy a barrier into both sides of a divergent branch.
     "-Zmir-enable-passes=-JumpThreading",
     "-Cllvm-args=-jump-threading-threshold=0",
@@ -20,6 +20,7 @@ const CODEGEN_FLAGS: [&str; 8] = [
     "-Cllvm-args=-disable-early-taildup",
     // Kernels may make no call, and a closure cannot be marked `#[inline(always)]` everywhere.
     "-Cllvm-args=-inline-threshold=1000000",
+    "-Cllvm-args=-inline-cold-callsite-threshold=1000000",
     // A loop left rolled puts the register array that it indexes in local memory.
     "-Cllvm-args=-unroll-threshold=4000",
     "-Cllvm-args=-unroll-allow-partial=false",

@@ -8,14 +8,14 @@ use crate::{Element, Factor, Half, Shared, Size, mma, warp};
 /// The bytes in one row of a panel: eight *chunks* of 16 bytes, swizzled by the row.
 pub const LINE_BYTES: u32 = 128;
 
-/// `R` rows by `C` columns of `E`, stored as *panels* that are one line wide.
+/// `R` rows by `C` columns of `E`, stored as *panels* that are one line wide. The last may be partly unused.
 #[derive(Clone, Copy, Debug)]
 pub struct Tile<E, R, C>(Shared<u8>, PhantomData<(E, R, C)>);
 
 impl<E: Element, R: Size, C: Size> Tile<E, R, C> {
     pub const ROW_BYTES: u32 = E::FORMAT.bytes(C::VALUE);
-    pub const BYTES: u32 = R::VALUE * Self::ROW_BYTES;
-    pub const PANELS: u32 = Self::ROW_BYTES / LINE_BYTES;
+    pub const BYTES: u32 = Self::PANELS * Self::PANEL_BYTES;
+    pub const PANELS: u32 = Self::ROW_BYTES.div_ceil(LINE_BYTES);
     const PANEL_BYTES: u32 = R::VALUE * LINE_BYTES;
 
     /// The TMA box for `rows` rows of one panel.
@@ -28,7 +28,7 @@ impl<E: Element, R: Size, C: Size> Tile<E, R, C> {
     #[inline(always)]
     pub fn at(bytes: u32) -> Self {
         const { assert!(R::VALUE.is_multiple_of(8), "the swizzle repeats every eight rows") };
-        const { assert!(Self::ROW_BYTES.is_multiple_of(LINE_BYTES), "a tile is whole panels") };
+        const { assert!(Self::ROW_BYTES.is_multiple_of(LINE_BYTES / 2), "a tile is whole or half panels") };
         Self(Shared::at(bytes), PhantomData)
     }
 

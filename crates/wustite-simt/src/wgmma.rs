@@ -12,6 +12,7 @@ use crate::{Accumulator, Columns, E4m3, Factor, Fragment, Half, N, Shared, Size,
 pub enum Shape {
     M64N32,
     M64N64,
+    M64N96,
     M64N128,
     M64N256,
 }
@@ -28,7 +29,7 @@ macro_rules! widths {
         }
     )*};
 }
-widths!(32: M64N32, 64: M64N64, 128: M64N128, 256: M64N256);
+widths!(32: M64N32, 64: M64N64, 96: M64N96, 128: M64N128, 256: M64N256);
 
 /// The low half of a matrix descriptor.
 #[derive(Clone, Copy, Debug)]
@@ -54,14 +55,15 @@ impl Descriptor {
     }
 }
 
-/// Starts `sum = a * b^T`, for the 64 rows of `a` from `row` on.
+/// Starts `sum = a * b^T`, for the 64 rows of `a` from `row` on, and the first `W` of `b`.
 #[inline(always)]
-pub fn multiply_transposed<H: Half, W: Width, K: Columns>(
+pub fn multiply_transposed<H: Half, W: Width, K: Columns, R: Size>(
     sum: &mut Accumulator<W>,
     a: Tile<H, impl Size, K>,
     row: u32,
-    b: Tile<impl Factor<H>, W, K>,
+    b: Tile<impl Factor<H>, R, K>,
 ) {
+    const { assert!(W::VALUE <= R::VALUE, "`b` has those rows") };
     for step in 0..K::STEPS as u32 {
         let (a, b) = (a.columns_inner(row, step), b.columns_inner(0, step));
         raw::wgmma_shared::<H, W>(sum, a.bits(), b.bits(), step > 0);
@@ -96,13 +98,14 @@ pub fn multiply_fp8_transposed<W: Width>(
     }
 }
 
-/// Starts `sum += a * b`.
+/// Starts `sum += a * b`, for the first `K` rows of `b`.
 #[inline(always)]
-pub fn add_product<H: Half, W: Width, K: Columns>(
+pub fn add_product<H: Half, W: Width, K: Columns, R: Size>(
     sum: &mut Accumulator<W>,
     a: &Fragment<H, K>,
-    b: Tile<impl Factor<H>, K, W>,
+    b: Tile<impl Factor<H>, R, W>,
 ) {
+    const { assert!(K::VALUE <= R::VALUE, "`b` has those rows") };
     for step in 0..K::STEPS {
         raw::wgmma_registers::<H, W>(sum, a[step], b.rows_inner(step as u32).bits());
     }

@@ -1,5 +1,6 @@
 //! What a general kernel learns at run time, and a plain one has no use for.
 
+use wustite_simt::math::opaque;
 use wustite_simt::{Global, warp};
 
 use super::gather::Place;
@@ -110,7 +111,8 @@ impl Extras {
     /// The parameters for a piece's softmax, whose products lack the keys' scale.
     #[inline(always)]
     pub fn for_softmax<S: Shape>(&self, params: &Params, piece: &Piece) -> Params {
-        let factor = self.scale::<S>(Side::Keys, piece);
+        // Through a shuffle, or the branch on the cap would take the main loop's addresses out of uniform registers.
+        let factor = f32::from_bits(warp::shuffle(self.scale::<S>(Side::Keys, piece).to_bits(), 0));
         let scale = if params.cap_scale == 0.0 { params.scale * factor } else { params.scale };
         Params { scale, cap_scale: if params.cap_scale == 0.0 { 0.0 } else { params.cap_scale * factor }, ..*params }
     }
@@ -133,16 +135,18 @@ impl Extras {
         let token_of = |row: u32| params.unpack_row(piece, (first_row + row).min(piece.rows - 1)).0;
         let root = piece.first_position - first_key as i32;
         let clear_keys = root + token_of(0).saturating_sub(MAX_NODES) as i32;
-        if !warp::any(clear_keys < 8 * scores.len() as i32 || root + token_of(15) as i32 >= self.window) {
+        if !warp::any((clear_keys < 8 * scores.len() as i32) | (root + token_of(15) as i32 >= self.window)) {
             return;
         }
         for half in 0..2 {
             let token = token_of(8 * half as u32 + warp::lane() / 4);
             let hidden = self.hidden.offset(piece.first_token + token).load();
-            let (reach, own) = (self.window + hidden.count_ones() as i32, root + token as i32);
+            let reach = self.window + hidden.count_ones() as i32;
+            // Opaque, or each column's distance takes a register all through the main loop.
+            let own = opaque((root + token as i32 - (warp::lane() % 4 * 2) as i32) as u32) as i32;
             for (index, tile) in scores.iter_mut().enumerate() {
                 for column in 0..2 {
-                    let back = own - (warp::lane() % 4 * 2) as i32 - (8 * index + column) as i32;
+                    let back = own - (8 * index + column) as i32;
                     let hides = (back >= reach) | (hidden.unbounded_shr(back as u32) & 1 != 0);
                     tile[2 * half + column] = if hides { f32::NEG_INFINITY } else { tile[2 * half + column] };
                 }

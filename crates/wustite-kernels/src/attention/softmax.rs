@@ -3,7 +3,7 @@
 use wustite_simt::math::{exp2, fma, tanh};
 use wustite_simt::warp;
 #[cfg(any(not(target_arch = "nvptx64"), feature = "hopper"))]
-use wustite_simt::{Accumulator, Columns, Fragment, Half};
+use wustite_simt::{Accumulator, Columns, Fragment, Half, HalfFormat};
 
 use super::masking::Masking;
 use super::output::Weight;
@@ -15,8 +15,12 @@ use super::work::Piece;
 /// few blocks that almost never happens, and weights of up to 4 lose nothing in either 16-bit type.
 const SLACK: f32 = 2.0;
 
-/// What `try_weigh` allows: well within F16, and far from overflowing a sum over any length.
+/// What `try_weigh` allows in F16, and in batch-invariant mode.
 const LARGEST_WEIGHT: f32 = 4096.0;
+
+/// BF16 has the range of F32, so even sharp scores seldom pass this. The sums still have room for values up to 1e20.
+#[cfg(any(not(target_arch = "nvptx64"), feature = "hopper"))]
+const LARGEST_BF16_WEIGHT: f32 = (1u64 << 40) as f32;
 
 /// In batch-invariant mode, a reference stays wherever `try_weigh` could have left it. That asks the whole warp, so
 /// otherwise one row's large weight would move the references of the others.
@@ -73,7 +77,8 @@ impl<S: Shape> Softmax<S> {
             }
         }
         // A row that has had no keys yet gives NaN or infinity, which fail this too.
-        let small = sums[0] + sums[1] <= LARGEST_WEIGHT;
+        let is_roomy = const { matches!(S::Query::HALF, HalfFormat::Bf16) && !S::INVARIANT };
+        let small = sums[0] + sums[1] <= if is_roomy { LARGEST_BF16_WEIGHT } else { LARGEST_WEIGHT };
         let fits = !warp::any(!small);
         if fits {
             self.sum = [self.sum[0] + sums[0], self.sum[1] + sums[1]];

@@ -18,6 +18,7 @@ pub use single::extra_bytes as single_bytes;
 use wustite_simt::tma::MapRef;
 use wustite_simt::{block, grid, warp};
 
+use crate::common::rounding;
 use crate::gemm::epilogue::Epilogue;
 use crate::gemm::{self, Patch, Product, Tiling, TokenFeed, WARPS, tma};
 
@@ -26,10 +27,10 @@ use crate::gemm::{self, Patch, Product, Tiling, TokenFeed, WARPS, tma};
 pub struct Params {
     pub product: gemm::Params,
     /// How `x` is rounded to FP8, or was. Otherwise all zeros.
-    pub rounding: quantize::Params,
+    pub rounding: rounding::Params,
 }
 
-const _: () = assert!(size_of::<gemm::Params>() + size_of::<quantize::Params>() == size_of::<Params>(), "no padding");
+const _: () = assert!(size_of::<gemm::Params>() + size_of::<rounding::Params>() == size_of::<Params>(), "no padding");
 
 trait Chain: Product {
     const TOKENS: TokenFeed = TokenFeed::Halves;

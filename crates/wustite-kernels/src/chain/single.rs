@@ -9,9 +9,10 @@ use core::marker::PhantomData;
 use wustite_simt::{Accumulator, Columns, Half, LINE_BYTES, Shared, Size, Tile, block, keep_rolled, math, tma, warp};
 
 use super::fp8::{Lines, multiply_brick};
-use super::{Chain, Depth, Params, quantize};
+use super::{Chain, Depth, Params};
 use crate::common::bricks::STRIP_ROWS;
 use crate::common::ring::Slot;
+use crate::common::rounding;
 use crate::gemm::tiling::swizzle;
 use crate::gemm::{Patch, Product, THREADS, Tiling, TokenFeed, WARPS};
 
@@ -43,14 +44,14 @@ impl Layout {
 
     #[inline(always)]
     fn sums(self, brick: u32) -> Shared<f32> {
-        Shared::at(self.scratch() + quantize::SHARED_BYTES).offset(brick * self.pitch)
+        Shared::at(self.scratch() + rounding::SHARED_BYTES).offset(brick * self.pitch)
     }
 }
 
 /// The most shared memory that a block takes beyond its tiling's. It does not depend on the ring.
 pub fn extra_bytes(tiling: &Tiling) -> u32 {
     let Layout { code_bytes, bricks, pitch, .. } = Layout::of(tiling);
-    1024 + code_bytes + quantize::SHARED_BYTES + bricks * pitch * size_of::<f32>() as u32
+    1024 + code_bytes + rounding::SHARED_BYTES + bricks * pitch * size_of::<f32>() as u32
 }
 
 /// The top and bottom sums of a column, in the lanes that have it.
@@ -87,9 +88,9 @@ impl<H: Half, const NORM: bool> Chain for SingleToken<H, NORM> {
 
     #[inline(always)]
     fn prepare(&mut self, Params { rounding, .. }: &Params, patch: Patch) {
-        const { assert!(THREADS == quantize::THREADS, "the squares are added up in the same order") };
+        const { assert!(THREADS == rounding::THREADS, "the squares are added up in the same order") };
         let store = |unit: u32, codes| Shared::at(self.layout.codes + swizzle(16 * unit)).store(codes);
-        let token = quantize::Token::<H, NORM>::load(rounding, patch.first_token, block::thread(), rounding.units);
+        let token = rounding::Token::<H, NORM>::load(rounding, patch.first_token, block::thread(), rounding.units);
         let range = token.measure(Shared::at(self.layout.scratch()), || block::barrier_sync(1, THREADS));
         token.round(range, store);
         let mut unit = rounding.units + block::thread();

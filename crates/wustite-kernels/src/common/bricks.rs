@@ -140,6 +140,9 @@ pub trait Decoder<H: Half> {
     /// Of a run's codes in each lane, and of its scales in each top row.
     const LANE_BYTES: [u32; 2];
 
+    /// The sums of [`Self::widen_at`]'s weights must be multiplied by this power of two.
+    const SUM_FACTOR: f32 = 1.0;
+
     fn widen_at(place: RunPlace, bricks: &Bricks) -> Run<H>;
 
     /// [`Self::widen_exactly`] wants the tokens multiplied by two to this power.
@@ -345,17 +348,28 @@ impl Decoder<Bf16> for Mxfp4Decoder {
     }
 }
 
-/// MXFP4 with its scales on the sums, as FP8 has them, in fewer instructions. Scales over 2^61 give infinity or NaN.
+/// MXFP4 in fewer instructions, which leave all or part of each scale to the sums. Scales over 2^61 give infinity or NaN.
 pub struct Mxfp4SumsDecoder;
+
+impl Mxfp4SumsDecoder {
+    /// The top row's and the bottom one's, times as much of the codes' difference in bias as they have room for.
+    #[inline(always)]
+    fn load_scales(place: RunPlace) -> u32 {
+        let scales = permute_bytes(place.scales.cast::<u16>().load() as u32, 0, 0x4140) << Bf16::MANTISSA_BITS;
+        Bf16::multiply_pairs(scales, power_of_two::<Bf16>(Bf16::EXPONENT_BIAS - 1 - Self::TOKEN_EXPONENT))
+    }
+}
 
 impl Decoder<Bf16> for Mxfp4SumsDecoder {
     const CODEC: Codec = Codec::Mxfp4;
     const LANE_BYTES: [u32; 2] = Mxfp4Decoder::LANE_BYTES;
     const TOKEN_EXPONENT: u32 = <Fp8Decoder as Decoder<Bf16>>::TOKEN_EXPONENT;
+    const SUM_FACTOR: f32 = (1u64 << Self::TOKEN_EXPONENT) as f32;
 
     #[inline(always)]
     fn widen_at(place: RunPlace, bricks: &Bricks) -> Run<Bf16> {
-        Mxfp4Decoder::widen_at(place, bricks)
+        let (codes, scales) = (Self::widen_exactly(place, bricks, Group::default()), Self::load_scales(place));
+        run_of(|step, register| Bf16::multiply_pairs(codes[step][register], for_register(scales, register)))
     }
 
     #[inline(always)]
@@ -365,9 +379,7 @@ impl Decoder<Bf16> for Mxfp4SumsDecoder {
 
     #[inline(always)]
     fn load_group(place: RunPlace, _: &Bricks) -> Group {
-        let scales = permute_bytes(place.scales.cast::<u16>().load() as u32, 0, 0x4140) << Bf16::MANTISSA_BITS;
-        let rest = power_of_two::<Bf16>(Bf16::EXPONENT_BIAS - 1 - Self::TOKEN_EXPONENT);
-        Group { factors: Some(Bf16::unpack(Bf16::multiply_pairs(scales, rest))), offsets: 0 }
+        Group { factors: Some(Bf16::unpack(Self::load_scales(place))), offsets: 0 }
     }
 
     #[inline(always)]

@@ -5,4 +5,5 @@ pub mod chunk;
 pub mod e4m3;
 pub mod experts;
 pub mod ring;
+pub mod rounding;
 pub mod status;

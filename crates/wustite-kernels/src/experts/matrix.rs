@@ -66,6 +66,8 @@ pub trait Reader {
     const SCALES_STEPS: bool;
     /// What [`Self::read_exactly`] wants the tokens multiplied by.
     const TOKEN_FACTOR: f32;
+    /// What [`Self::read`] wants the sums multiplied by.
+    const SUM_FACTOR: f32 = 1.0;
 
     /// Has the warp start to copy a step of a strip.
     fn start(matrix: &Matrix, strip: Global<u8>, step: u32, to: Shared<u8>);
@@ -134,6 +136,7 @@ impl<H: Half, D: Decoder<H>> Reader for Packed<H, D> {
     const STEP_INPUTS: u32 = BRICK_INPUTS;
     const SCALES_STEPS: bool = D::SCALES_SUMS;
     const TOKEN_FACTOR: f32 = (1u64 << D::TOKEN_EXPONENT) as f32;
+    const SUM_FACTOR: f32 = D::SUM_FACTOR;
 
     #[inline(always)]
     fn start(matrix: &Matrix, strip: Global<u8>, step: u32, to: Shared<u8>) {

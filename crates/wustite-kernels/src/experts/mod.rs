@@ -13,6 +13,8 @@ pub mod entries;
 pub mod matrix;
 pub mod norm;
 pub mod route;
+#[cfg(any(not(target_arch = "nvptx64"), feature = "hopper"))]
+pub mod route_rounding;
 mod select;
 pub mod sort;
 #[cfg(not(all(target_arch = "nvptx64", feature = "hopper")))]

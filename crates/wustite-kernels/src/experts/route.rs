@@ -29,9 +29,10 @@ pub struct NormParams {
     pub inputs: u32,
 }
 
+/// For the tokens of block number `index`.
 #[inline(always)]
-fn route(Params { choices, experts, weights }: &Params) {
-    let token = grid::block() * TOKENS_IN_BLOCK + block::warp();
+pub(super) fn route(Params { choices, experts, weights }: &Params, index: u32) {
+    let token = index * TOKENS_IN_BLOCK + block::warp();
     grid::wait_for_previous();
     grid::launch_dependents();
     if token >= choices.tokens {
@@ -47,7 +48,7 @@ fn route(Params { choices, experts, weights }: &Params) {
 
 #[inline(always)]
 fn route_and_norm<H: Half>(params: &NormParams) {
-    let Some(own) = block::warp().checked_sub(TOKENS_IN_BLOCK) else { return route(&params.routing) };
+    let Some(own) = block::warp().checked_sub(TOKENS_IN_BLOCK) else { return route(&params.routing, grid::block()) };
     let token = grid::block() * TOKENS_IN_BLOCK + own;
     if grid::block() == 0 && own == 0 && warp::lane() == 0 {
         params.norm.weight.prefetch_span(2 * params.inputs);
@@ -60,7 +61,7 @@ fn route_and_norm<H: Half>(params: &NormParams) {
     }
 }
 
-kernel!(experts_route(Params), threads = 32 * TOKENS_IN_BLOCK, min_blocks = 1, route);
+kernel!(experts_route(Params), threads = 32 * TOKENS_IN_BLOCK, min_blocks = 1, |params| route(params, grid::block()));
 kernel!(experts_route_norm_bf16(NormParams), threads = 64 * TOKENS_IN_BLOCK, min_blocks = 2, route_and_norm::<Bf16>);
 kernel!(experts_route_norm_f16(NormParams), threads = 64 * TOKENS_IN_BLOCK, min_blocks = 2, route_and_norm::<F16>);
 

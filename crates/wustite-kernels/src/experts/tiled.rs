@@ -76,7 +76,7 @@ pub fn product<R: Reader>(params: &Params) {
         for i in 0..4 {
             let (scale, bias) = factors[i / 2];
             let place = own.offset((8 * t + i % 2) as u32 * PITCH + 8 * (i / 2) as u32);
-            place.store(fma(sums[t][i], scale, R::Format::unpack(bias)[0]));
+            place.store(fma(sums[t][i] * R::SUM_FACTOR, scale, R::Format::unpack(bias)[0]));
         }
     }
     block::sync();

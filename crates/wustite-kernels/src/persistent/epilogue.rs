@@ -16,12 +16,16 @@ pub const CONSUMERS: u32 = 256;
 pub const BARRIER: u32 = 1;
 pub const ROUND_TOKENS: u32 = 32;
 pub const TILE_ROWS: u32 = 2 * GROUP_ROWS;
-/// Rounds use two buffers in turn, so that each takes one barrier.
-pub const STAGING_BYTES: u32 = 2 * ROUND_TOKENS * TILE_ROWS * 4;
 /// The rows' scales, and then their biases.
 pub const FACTOR_BYTES: u32 = 2 * TILE_ROWS * 4;
 
 pub type Eight = [f32; 8];
+
+/// Rounds use two buffers in turn, so that each takes one barrier.
+#[inline(always)]
+pub fn staging_bytes(tokens: u32) -> u32 {
+    tokens.clamp(ROUND_TOKENS, 2 * ROUND_TOKENS) * TILE_ROWS * 4
+}
 
 #[inline(always)]
 pub fn consumer_thread() -> u32 {
@@ -39,8 +43,7 @@ pub struct Factors {
 
 impl Factors {
     #[inline(always)]
-    pub fn load<P: Product>(params: &Params, patch: Patch) -> Self {
-        let thread = consumer_thread();
+    pub fn load<P: Product>(params: &Params, patch: Patch, thread: u32) -> Self {
         let row = (params.first_row(patch, thread / GROUP_ROWS % 2) + thread % GROUP_ROWS).min(params.weight_rows - 1);
         let row = match thread < TILE_ROWS {
             true if P::CODEC.is_some() => params.row_scales.cast().offset(row).load(),
@@ -55,7 +58,11 @@ impl Factors {
     /// Of this thread's token in a round.
     #[inline(always)]
     pub fn token_scale<P: Product>(self, thread: u32, round: u32) -> f32 {
-        if P::QUANTIZED { f32::from_bits(warp::shuffle(self.token.to_bits(), thread & 24 | round)) } else { 1.0 }
+        if P::QUANTIZED {
+            f32::from_bits(warp::shuffle(self.token.to_bits(), thread & 24 | round))
+        } else {
+            P::SUM_FACTOR
+        }
     }
 
     #[inline(always)]

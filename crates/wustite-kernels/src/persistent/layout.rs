@@ -3,7 +3,7 @@
 use wustite_simt::{LINE_BYTES, Shared, Size, block};
 
 use super::GROUP_ROWS;
-use super::epilogue::{FACTOR_BYTES, STAGING_BYTES};
+use super::epilogue::{FACTOR_BYTES, staging_bytes};
 use crate::common::ring::{BARRIER_BYTES, Ring};
 
 /// In one ring.
@@ -32,7 +32,7 @@ impl Layout {
     /// `slots` are those in a ring of tokens, and in one of weights.
     pub fn new(cluster: u32, splits_depth: bool, tokens: u32, weight_slot_bytes: u32, slots: [u32; 2]) -> Self {
         let (token_rings, [token_slots, weight_slots]) = (1 + splits_depth as u32, slots);
-        let weights = STAGING_BYTES + token_rings * token_slots * tokens * LINE_BYTES;
+        let weights = staging_bytes(tokens) + token_rings * token_slots * tokens * LINE_BYTES;
         let factors = weights + 2 * weight_slots * weight_slot_bytes;
         let barriers = factors + FACTOR_BYTES;
         Self { cluster, token_rings, token_slots, weight_slots, weight_slot_bytes, weights, factors, barriers }
@@ -65,7 +65,7 @@ impl Layout {
     #[inline(always)]
     pub(super) fn token_ring<T: Size>(&self, consumer: u32) -> Ring {
         let (before, slot_bytes) = (consumer * (self.token_rings - 1) * self.token_slots, T::VALUE * LINE_BYTES);
-        Ring::new(STAGING_BYTES + before * slot_bytes, slot_bytes, self.token_slots)
+        Ring::new(staging_bytes(T::VALUE) + before * slot_bytes, slot_bytes, self.token_slots)
             .with_barriers(self.barriers + (2 * self.weight_slots + before) * BARRIER_BYTES)
     }
 
@@ -86,7 +86,7 @@ impl Layout {
     /// The grouped product's one ring of tokens, whose slots have `rows`.
     #[inline(always)]
     pub(super) fn gathered_ring(&self, rows: u32) -> Ring {
-        Ring::new(STAGING_BYTES, rows * LINE_BYTES, self.token_slots)
+        Ring::new(staging_bytes(rows), rows * LINE_BYTES, self.token_slots)
             .with_barriers(self.barriers + 2 * self.weight_slots * BARRIER_BYTES)
     }
 

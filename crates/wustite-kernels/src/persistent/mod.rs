@@ -154,7 +154,7 @@ fn gemm<P: Product>(params: &Params, token_map: MapRef) {
         grid::wait_for_previous();
         grid::launch_dependents();
         params.for_each_patch::<P>(|patch| {
-            let factors = Factors::load::<P>(params, patch);
+            let factors = Factors::load::<P>(params, patch, epilogue::consumer_thread());
             let sums = P::multiply(&mut feed, end - first);
             epilogue::finish::<P>(params, patch, factors, &sums);
         });

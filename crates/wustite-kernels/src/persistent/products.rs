@@ -21,6 +21,8 @@ pub trait Product {
     const CODEC: Option<Codec>;
     /// Whether the tokens are in FP8.
     const QUANTIZED: bool = false;
+    /// What the sums must be multiplied by.
+    const SUM_FACTOR: f32 = 1.0;
     /// Slots of tokens for each one of weights.
     const LINES: u32 = 1;
     /// Whether it can leave a quarter of an SM's registers to the small kernels before and after it.
@@ -143,6 +145,7 @@ impl<H: Half, D: Decoder<H>, T: Width> Product for Widened<H, D, T> {
     type Format = H;
     type Tokens = T;
     const CODEC: Option<Codec> = Some(D::CODEC);
+    const SUM_FACTOR: f32 = D::SUM_FACTOR;
     const LINES: u32 = 2;
     const NARROW: bool = T::VALUE <= if D::SCALES_SUMS { 64 } else { 128 };
 

@@ -68,6 +68,7 @@ macro_rules! wgmma {
         match $width::SHAPE {
             Shape::M64N32 => wgmma_tiles!("m64n32", $types, $access $sum[1 2 3], $($rest)*),
             Shape::M64N64 => wgmma_tiles!("m64n64", $types, $access $sum[1 2 3 4 5 6 7], $($rest)*),
+            Shape::M64N96 => wgmma_tiles!("m64n96", $types, $access $sum[1 2 3 4 5 6 7 8 9 10 11], $($rest)*),
             Shape::M64N128 => {
                 wgmma_tiles!("m64n128", $types, $access $sum[1 2 3 4 5 6 7 8 9 10 11 12 13 14 15], $($rest)*)
             }

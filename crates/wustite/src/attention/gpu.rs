@@ -77,7 +77,7 @@ impl Gpu {
             trees,
             work,
             merge: schedule.merges_apart.then(merge).transpose()?,
-            maps: Maps::default(),
+            maps: Maps::new(spec, schedule.kernel),
         })
     }
 
@@ -176,7 +176,8 @@ impl Gpu {
         };
         let mut mapped = |scope: &Scope<'_>| {
             let maps = self.maps.get(scope.device(), spec, &params, &extras)?;
-            Ok::<_, Error>(MappedParams { maps: maps.unwrap_or_default(), params, mapped: maps.is_some().into() })
+            let box_keys = maps.map_or(0, |_| self.maps.box_keys.into());
+            Ok::<_, Error>(MappedParams { maps: maps.unwrap_or_default(), params, box_keys })
         };
         let grid = [self.schedule.workers, 1];
         // SAFETY: the kernels follow only what the planning kernel checked, and do nothing unless `tokens` and

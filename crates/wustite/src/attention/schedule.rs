@@ -129,7 +129,7 @@ impl Schedule {
         let Geometry { stage_bytes, tile_rows, block_keys, .. } = kernel.geometry;
         let stages = stages(spec, kernel.geometry, device)?;
         let shared_bytes = kernel.geometry.shared_bytes + stages * stage_bytes;
-        // The costs were fitted to timings of the workloads on an H200. Those of merging 512 columns are estimates.
+        // The costs were fitted to timings of the workloads on an H200. That of merging 512 columns after `Warps` is an estimate.
         let wide = kernel.key.value_size > 256;
         let merges_apart = wide && !spec.batch_invariant;
         let most_parts = if merges_apart { MOST_WIDE_PARTS } else { u32::MAX };
@@ -138,7 +138,7 @@ impl Schedule {
                 Costs { piece: 16, remainder_block: 16, split: 24, part: if wide { 7 } else { 4 }, most_parts }
             }
             AttentionAlgorithm::Warpgroups => {
-                Costs { piece: 14, remainder_block: 14, split: 14, part: if wide { 10 } else { 4 }, most_parts }
+                Costs { piece: 14, remainder_block: 14, split: 14, part: if wide { 48 } else { 4 }, most_parts }
             }
         };
         // A second worker on each SM fills the first one's gaps, but keeps the next kernel from starting early.
@@ -237,7 +237,8 @@ fn choose(spec: &AttentionSpec, device: &DeviceInfo) -> Result<AttentionAlgorith
         (Some(Warpgroups), Some(obstacle)) => Err(Error::Unsupported(format!("the warpgroups algorithm {obstacle}"))),
         (Some(algorithm), _) => Ok(algorithm),
         // The two algorithms give different bits, so in batch-invariant mode the capacity has no say.
-        (None, None) if large || spec.batch_invariant => Ok(Warpgroups),
+        // Over a latent cache, `mma.sync` cannot keep up with memory even for decode.
+        (None, None) if large || spec.batch_invariant || spec.latent => Ok(Warpgroups),
         (None, _) => Ok(Warps),
     }
 }

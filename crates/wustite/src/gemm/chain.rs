@@ -3,7 +3,8 @@
 use std::fmt;
 
 use wustite_kernels::chain::entries::{KERNELS, Key};
-use wustite_kernels::chain::{Params, quantize, single_bytes};
+use wustite_kernels::chain::{Params, single_bytes};
+use wustite_kernels::common::rounding;
 use wustite_kernels::gemm::{self, THREADS, TokenFeed};
 use wustite_simt::Kernel;
 
@@ -91,7 +92,7 @@ impl Chain {
     pub fn run(&self, scope: &mut Scope<'_>, x: View<'_>, weights: Weights<'_>, y: View<'_>) -> Result<()> {
         let (product, blocks) = self.grid.bind(scope, x, weights, y)?;
         let product = gemm::Params { scale: 1.0, chain_scale: product.scale, ..product };
-        let mut params = Params { product, rounding: quantize::Params::NONE };
+        let mut params = Params { product, rounding: rounding::Params::NONE };
         if let Some(quantizer) = &self.quantizer {
             let (codes, scales) = quantizer.run(&self.spec, scope, x, weights.norm)?;
             params.product.maps[1] = map_rows(scope, "x", &codes, product.tiling.tokens)?;

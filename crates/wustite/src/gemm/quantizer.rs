@@ -1,6 +1,7 @@
 //! The launch that rounds `x` to FP8, with the norm if there is one.
 
-use wustite_kernels::chain::quantize::{HELD, KERNELS, Params, SHARED_BYTES, THREADS, UNIT};
+use wustite_kernels::chain::quantize::KERNELS;
+use wustite_kernels::common::rounding::{HELD, Params, SHARED_BYTES, THREADS, UNIT};
 use wustite_simt::Global;
 
 use crate::gemm::{GemmSpec, row_stride};
@@ -72,6 +73,20 @@ impl Quantizer {
         x: View<'_>,
         norm: Option<View<'_>>,
     ) -> Result<(View<'_>, Global<f32>)> {
+        let (params, blocks, codes) = self.prepare(spec, scope, x, norm)?;
+        // SAFETY: the kernel reads these rows of `x` and the norm's weight, and writes their codes and scales.
+        unsafe { scope.launch(&self.function, [blocks, 1], &params) }?;
+        Ok((codes, params.scales))
+    }
+
+    /// Admits a run's arguments. Gives the launch's parameters and blocks, and the rows of codes that it would write.
+    pub fn prepare(
+        &self,
+        spec: &GemmSpec,
+        scope: &mut Scope<'_>,
+        x: View<'_>,
+        norm: Option<View<'_>>,
+    ) -> Result<(Params, u32, View<'_>)> {
         let rows = x.shape()[0];
         let codes = self.codes.workspace_view().narrow(0, 0..rows)?;
         let params = Params {
@@ -79,8 +94,6 @@ impl Quantizer {
             scales: scope.write("workspace", &self.scales.workspace_view())?,
             ..rounding(spec, scope, x, norm, self.threads)?
         };
-        // SAFETY: the kernel reads these rows of `x` and the norm's weight, and writes their codes and scales.
-        unsafe { scope.launch(&self.function, [params.tokens.div_ceil(THREADS / self.threads), 1], &params) }?;
-        Ok((codes, params.scales))
+        Ok((params, params.tokens.div_ceil(THREADS / self.threads), codes))
     }
 }

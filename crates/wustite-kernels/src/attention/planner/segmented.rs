@@ -3,6 +3,7 @@
 //! Both give the same bits, so the choice may follow the batch. It takes the place of levelling.
 
 use wustite_simt::block;
+use wustite_simt::math::div;
 
 use super::deal::keys_in_reach;
 use super::scratch::{Scratch, Tally};
@@ -12,8 +13,8 @@ use crate::attention::request::Request;
 use crate::attention::warps::NARROW_ROWS;
 use crate::attention::work::Piece;
 
-/// Memory bounds a tile of few rows, so its split is nearly free. It stays whole if each worker has this many like it.
-const THIN_ROUNDS: u32 = 4;
+/// A step whose tiles of few rows are all split takes about this many thirds of a worker's mean load.
+const THIN_SPLIT_THIRDS: u32 = 4;
 
 /// About what folding the slots of a full tile takes, in blocks.
 const THICK_FOLD_BLOCKS: u32 = 16;
@@ -32,7 +33,12 @@ fn slots_wanted(params: &PlanParams, scratch: &Scratch, request: &Request) -> u3
     let (rows, (_, parts)) = (request.queries * params.group.get(), span(params, request));
     let blocks = keys_in_reach(params, request) >> params.block_shift;
     let mean = params.workers.quotient(scratch.tally(Tally::NarrowBlocks).load());
-    let is_long = if rows <= NARROW_ROWS { THIN_ROUNDS * blocks > mean } else { blocks > mean + THICK_FOLD_BLOCKS };
+    // As if every tile were like this one. A last round that few workers have is quick, since memory is then free.
+    let rounds = div(mean + blocks - blocks / 4, blocks.max(1)).max(1);
+    let is_long = match rows <= NARROW_ROWS {
+        true => 3 * rounds * blocks > THIN_SPLIT_THIRDS * mean,
+        false => blocks > mean + THICK_FOLD_BLOCKS,
+    };
     let slots = (rows * params.kv_heads.get()) as u64 * parts as u64;
     if is_long && parts > 1 && slots < params.slots as u64 { slots as u32 } else { 0 }
 }

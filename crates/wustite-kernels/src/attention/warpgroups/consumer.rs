@@ -1,7 +1,8 @@
 //! The warpgroups that compute.
 
 use wustite_simt::math::opaque;
-use wustite_simt::{Accumulator, Columns, Fragment, Shared, Size, block, warp, wgmma};
+use wustite_simt::wgmma::{self, Width};
+use wustite_simt::{Accumulator, Columns, Fragment, N, Shared, Size, block, warp};
 
 use super::TILE_ROWS;
 use super::layout::{KeyTile, Layout, QueryTile, Rings, SumTile};
@@ -15,6 +16,9 @@ use crate::attention::softmax::{Softmax, rescale};
 use crate::attention::warps::NARROW_ROWS;
 use crate::attention::work::Piece;
 use crate::common::ring::Slot;
+
+/// Half the keys of a block of 128.
+type HalfBlock = N<64>;
 
 /// One warp's dealings with the others, for one piece.
 #[derive(Clone, Copy)]
@@ -101,13 +105,12 @@ fn attend_piece<S: Layout>(
     let (mut scores, mut sums) = (Accumulator::zero(), Accumulator::zero());
     let mut weights = Fragment::from_fn(|_| [0; 4]);
     let (mut start, end) = (warp::shuffle(piece.start, 0), warp::shuffle(piece.end, 0));
-    let warpgroup = crew.warp / 4;
 
     // The turn comes first: a warpgroup that skipped pieces may be laps ahead of the ring until the other is here.
     crew.take_turn();
     let keys = rings.blocks.take();
     keys.wait_full();
-    start_scores::<S>(&mut scores, queries, warpgroup, keys);
+    start_scores::<S>(&mut scores, queries, crew.warp / 4, keys);
     crew.pass_turn();
     wgmma::wait::<0>();
     wgmma::settle(&mut scores);
@@ -115,7 +118,8 @@ fn attend_piece<S: Layout>(
 
     // Opaque, or the first iteration is peeled and the code no longer fits the instruction cache as well.
     let first = opaque(start);
-    let values = loop {
+    let half = if S::HALVES_LAST_BLOCK { HalfBlock::VALUE } else { 0 };
+    let mut values = loop {
         softmax.prepare(params, &mut scores, start);
         if S::Extras::GENERAL
             && !S::INVARIANT
@@ -138,24 +142,25 @@ fn attend_piece<S: Layout>(
         let values = rings.blocks.take();
         values.wait_full();
         start += S::BlockKeys::VALUE;
-        if start >= end {
+        if start + half >= end {
             break values;
         }
-        let keys = rings.blocks.take();
-        keys.wait_full();
-        crew.take_turn();
-        start_sums::<S>(&mut sums, &weights, values.tile(S::VALUES_START));
-        start_scores::<S>(&mut scores, queries, warpgroup, keys);
-        crew.pass_turn();
-        wgmma::wait::<1>();
-        crew.release(values);
-        wgmma::wait::<0>();
-        wgmma::settle(&mut sums);
-        wgmma::settle(&mut scores);
-        crew.release(keys);
+        multiply(rings, crew, queries, values, &weights, &mut sums, &mut scores);
     };
 
-    start_sums::<S>(&mut sums, &weights, values.tile(S::VALUES_START));
+    if S::HALVES_LAST_BLOCK && start < end {
+        let mut scores = Accumulator::<HalfBlock>::zero();
+        multiply(rings, crew, queries, values, &weights, &mut sums, &mut scores);
+        softmax.prepare(params, &mut scores, start);
+        let factors = softmax.weigh(params, &mut scores);
+        let weights = scores.round();
+        rescale(&mut sums, factors);
+        values = rings.blocks.take();
+        values.wait_full();
+        start_sums::<S>(&mut sums, &weights, values.tile(S::VALUES_START));
+    } else {
+        start_sums::<S>(&mut sums, &weights, values.tile(S::VALUES_START));
+    }
     // Read again, so that it takes no registers in the loop.
     let piece = &Piece::load_shared(record);
     queries.empty().arrive(1);
@@ -184,6 +189,31 @@ fn attend_piece<S: Layout>(
     }
 }
 
+/// One turn at the tensor cores: adds a block's weighted values to the sums, and finds the next block's scores.
+#[inline(always)]
+fn multiply<S: Layout>(
+    rings: &mut Rings<S>,
+    crew: Crew,
+    queries: Slot,
+    values: Slot,
+    weights: &Fragment<S::Query, S::BlockKeys>,
+    sums: &mut Accumulator<S::SumColumns>,
+    scores: &mut Accumulator<impl Width>,
+) {
+    let keys = rings.blocks.take();
+    keys.wait_full();
+    crew.take_turn();
+    start_sums::<S>(sums, weights, values.tile(S::VALUES_START));
+    start_scores::<S>(scores, queries, crew.warp / 4, keys);
+    crew.pass_turn();
+    wgmma::wait::<1>();
+    crew.release(values);
+    wgmma::wait::<0>();
+    wgmma::settle(sums);
+    wgmma::settle(scores);
+    crew.release(keys);
+}
+
 /// The rows that a warp folds in batch-invariant mode. The first warp has all those of a narrow piece, and the other
 /// three help. It never waits for them, and a warp that folds its own rows waits only for those that hold tickets.
 #[inline(always)]
@@ -208,7 +238,7 @@ pub fn scale_sums<S: Layout>(extras: &S::Extras, piece: &Piece, sums: &mut [[f32
 
 /// Starts `scores = Q K^T`.
 #[inline(always)]
-pub fn start_scores<S: Layout>(scores: &mut Accumulator<S::BlockKeys>, queries: Slot, warpgroup: u32, keys: Slot) {
+pub fn start_scores<S: Layout>(scores: &mut Accumulator<impl Width>, queries: Slot, warpgroup: u32, keys: Slot) {
     let (queries, keys): (QueryTile<S>, KeyTile<S>) = (queries.tile(0).opaque(), keys.tile(0));
     wgmma::fence();
     wgmma::multiply_transposed(scores, queries, 64 * warpgroup, keys);
@@ -219,7 +249,7 @@ pub fn start_scores<S: Layout>(scores: &mut Accumulator<S::BlockKeys>, queries: 
 #[inline(always)]
 pub fn start_sums<S: Layout>(
     sums: &mut Accumulator<S::SumColumns>,
-    weights: &Fragment<S::Query, S::BlockKeys>,
+    weights: &Fragment<S::Query, impl Columns>,
     values: SumTile<S>,
 ) {
     wgmma::settle(sums);

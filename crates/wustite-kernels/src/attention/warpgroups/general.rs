@@ -34,10 +34,12 @@ pub mod floats {
 
     work_kernels! {
         GeneralParams, Layout, declare;
+        general_warpgroups_bf16_96: General<Bf16, N<96>>,
         general_warpgroups_bf16_128: General<Bf16, N<128>>,
         general_warpgroups_bf16_192: General<Bf16, N<192>, N<128>>,
         general_warpgroups_bf16_256: General<Bf16, N<256>>,
         general_warpgroups_bf16_512: General<Bf16, N<512>>,
+        general_warpgroups_f16_96: General<F16, N<96>>,
         general_warpgroups_f16_128: General<F16, N<128>>,
         general_warpgroups_f16_192: General<F16, N<192>, N<128>>,
         general_warpgroups_f16_256: General<F16, N<256>>,

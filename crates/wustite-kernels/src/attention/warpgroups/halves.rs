@@ -88,7 +88,7 @@ fn attend_piece<S: Layout>(
     let Some(general) = extras.general() else { return };
     let (first_row, half, mailbox) = (warp % 4 * 16, warp / 4, Mailbox::new::<S>());
     let (mut softmax, scaled) = (Softmax::<S>::new(params, piece, first_row), &general.for_softmax::<S>(params, piece));
-    let (mut sums, mut weights) = (Accumulator::zero(), Fragment::from_fn(|_| [0; 4]));
+    let (mut sums, mut weights) = (Accumulator::zero(), Fragment::<_, S::BlockKeys>::from_fn(|_| [0; 4]));
     let (mut start, end) = (warp::shuffle(piece.start, 0), warp::shuffle(piece.end, 0));
     let release = |slot: Slot, warps: u32| {
         if warp::lane() == 0 {

@@ -9,6 +9,7 @@ use wustite_simt::wgmma::Width;
 use wustite_simt::{Half, N, Shared, Size, Tile};
 
 use super::{BOX, BOX_KEYS, TILE_ROWS};
+use crate::attention::extras::Options;
 use crate::attention::invariant::segments::Segments;
 use crate::attention::shape::{Fp8, General, Geometry, Invariant, Latent, Plain, Shape};
 use crate::attention::work::Piece;
@@ -42,6 +43,9 @@ pub trait Layout: Shape + Sized {
     const BLOCK_SLOTS: u32;
     /// Whether the producer would spill unless the consumers left it some of their registers.
     const ROOMY_PRODUCER: bool = Self::ValueSize::VALUE > 256 && !Self::LATENT;
+
+    /// Whether a piece's last block takes half the work if it has at most half its keys, as every other tile of a prompt does.
+    const HALVES_LAST_BLOCK: bool = Self::BlockKeys::VALUE == 128 && !Self::INVARIANT && !Self::Extras::GENERAL;
 
     /// Keys that are larger than their values run this far into the next slot, and the values start there.
     const VALUES_START: u32 = if Self::LATENT { 0 } else { (KeyTile::<Self>::BYTES - ValueTile::<Self>::BYTES) / 2 };
@@ -77,6 +81,7 @@ macro_rules! layouts {
 
 layouts! {
     Plain<H, N<64>> => 128 x 64, 128 keys, 2 + 8 slots;
+    General<H, N<96>> => 128 x 96, 128 keys, 2 + 5 slots;
     Plain<H, N<128>>, General<H, N<128>>, Fp8<H, N<128>> => 128 x 128, 128 keys, 2 + 5 slots;
     General<H, N<192>, N<128>> => 128 x 128, 128 keys, 1 + 4 slots;
     Plain<H, N<256>>, General<H, N<256>>, Fp8<H, N<256>> => 128 x 256, 64 keys, 1 + 5 slots;

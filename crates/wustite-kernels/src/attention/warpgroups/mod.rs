@@ -26,6 +26,9 @@ const TILE_ROWS: u32 = 128;
 pub const BOX_KEYS: u32 = 16;
 /// One panel of that many keys, for one head and one page.
 pub const BOX: [u32; 4] = [LINE_BYTES, BOX_KEYS, 1, 1];
+/// What a plain kernel with blocks of 128 keys takes where the pages allow. Long prompts are bound by power, and half as
+/// many boxes draw less.
+pub const TALL_BOX_KEYS: u32 = 2 * BOX_KEYS;
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
@@ -33,15 +36,15 @@ pub struct MappedParams {
     /// The keys and the values, as `[page, head, token, byte]`.
     pub maps: [TensorMap; 2],
     pub params: Params,
-    /// 0 if the maps are absent, and every load is a `cp.async`.
-    pub mapped: u64,
+    /// In one of their boxes. It is 0 if the maps are absent, and every load is a `cp.async`.
+    pub box_keys: u64,
 }
 
-const _: () = assert!(core::mem::offset_of!(MappedParams, mapped) + 8 == size_of::<MappedParams>(), "no padding");
+const _: () = assert!(core::mem::offset_of!(MappedParams, box_keys) + 8 == size_of::<MappedParams>(), "no padding");
 
 #[inline(always)]
 pub(crate) fn attend<S: Layout>(all: &MappedParams, extras: &S::Extras, key_map: MapRef) {
-    let (params, mapped) = (&all.params, all.mapped != 0);
+    let (params, mapped) = (&all.params, all.box_keys != 0);
     // SAFETY: the parameters hold two maps.
     let maps = [key_map, unsafe { key_map.offset(1) }];
     if block::thread() == 0 {
@@ -66,7 +69,7 @@ pub(crate) fn attend<S: Layout>(all: &MappedParams, extras: &S::Extras, key_map:
         if S::Extras::GENERAL {
             general_producer::produce::<S>(params, extras, piece, warp, maps, mapped);
         } else {
-            producer::produce::<S>(params, extras, piece, warp, maps, mapped);
+            producer::produce::<S>(params, extras, piece, warp, maps, all.box_keys as u32);
         }
     } else {
         if S::ROOMY_PRODUCER {

@@ -22,7 +22,7 @@ pub fn produce<S: Layout>(
     mut piece: Piece,
     quarter: u32,
     maps: [MapRef; 2],
-    mapped: bool,
+    box_keys: u32,
 ) {
     let (lane, mut rings) = (warp::lane(), Rings::<S>::new());
     let quarter_keys = S::BlockKeys::VALUE / 4;
@@ -41,7 +41,8 @@ pub fn produce<S: Layout>(
             // A box would bring in the unused slots of a last page, so such a quarter is copied row by row.
             let live = warp::ballot(place.live);
             // So are the keys of a few rows, which memory bounds: it serves `cp.async` about 5% faster.
-            let by_boxes = mapped && piece.rows > NARROW_ROWS && live == (live & 0x1_0001) * 0xffff;
+            let whole = if box_keys == BOX_KEYS { (live & 0x1_0001) * 0xffff } else { (live & 1).wrapping_neg() };
+            let by_boxes = box_keys != 0 && piece.rows > NARROW_ROWS && live == whole;
             for side in 0..2 {
                 let (map, base) = if side == 0 { (maps[0], params.keys.base) } else { (maps[1], params.values) };
                 let slot = rings.blocks.take();
@@ -53,7 +54,7 @@ pub fn produce<S: Layout>(
                         slot.full().arrive(32);
                     }
                     warp::sync();
-                    let panel = lane % BOX_KEYS;
+                    let panel = lane & (box_keys - 1);
                     if lane < quarter_keys && panel < KeyTile::<S>::PANELS {
                         // A box beyond the last head is filled with zeros.
                         let head = if place.live { piece.kv_head } else { 1 << 30 };

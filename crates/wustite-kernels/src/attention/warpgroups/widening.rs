@@ -12,8 +12,8 @@ use crate::attention::extras::{Options, Side};
 use crate::common::e4m3::widen;
 use crate::common::ring::Slot;
 
-/// The chunks that a thread reads before it widens them. The producer has few registers.
-const BATCH: u32 = 2;
+/// The chunks that a thread has read beyond the one that it widens: the products keep shared memory busy, and so slow.
+const AHEAD: usize = 2;
 
 /// Loads this warp's quarter of each of a piece's blocks.
 #[inline(always)]
@@ -69,20 +69,18 @@ fn own_chunk<S: Layout>(slot: Slot, quarter: u32, which: u32) -> Shared<[u32; 4]
 #[inline(always)]
 fn widen_in_place<S: Layout>(slot: Slot, quarter: u32) {
     let (own, panels) = ([0, 1].map(|which| own_chunk::<S>(slot, quarter, which)), KeyTile::<S>::PANELS);
-    for batch in 0..S::BlockKeys::VALUE / 32 * panels / BATCH {
-        let distance = |at: usize| {
-            let index = batch * BATCH + at as u32;
-            KeyTile::<S>::distance(index / panels * 8, index % panels)
-        };
-        let chunks: [[u32; 4]; BATCH as usize] = core::array::from_fn(|at| own[0].offset(distance(at)).load());
-        for at in 0..BATCH as usize {
-            let codes = chunks[at];
-            for which in 0..2 {
-                let pair = |pair: u32| {
-                    widen::<S::Query>(codes[2 * which + pair as usize / 2], [pair % 2 * 2, pair % 2 * 2 + 1])
-                };
-                own[which].offset(distance(at)).store([pair(0), pair(1), pair(2), pair(3)]);
-            }
+    let chunks = S::BlockKeys::VALUE / 32 * panels;
+    let distance = |index: u32| KeyTile::<S>::distance(index / panels * 8, index % panels);
+    let mut ahead: [[u32; 4]; AHEAD] = core::array::from_fn(|at| own[0].offset(distance(at as u32)).load());
+    for index in 0..chunks {
+        let codes = ahead[index as usize % AHEAD];
+        if index + (AHEAD as u32) < chunks {
+            ahead[index as usize % AHEAD] = own[0].offset(distance(index + AHEAD as u32)).load();
+        }
+        for which in 0..2 {
+            let pair =
+                |pair: u32| widen::<S::Query>(codes[2 * which + pair as usize / 2], [pair % 2 * 2, pair % 2 * 2 + 1]);
+            own[which].offset(distance(index)).store([pair(0), pair(1), pair(2), pair(3)]);
         }
     }
     fence_async_proxy();

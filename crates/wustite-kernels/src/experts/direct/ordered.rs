@@ -62,7 +62,7 @@ impl Segments {
     #[inline(always)]
     pub fn total<R: Reader>(self, matrix: &Matrix, row: u32) -> f32 {
         if !R::SCALES_STEPS {
-            return self.0.offset(row).load();
+            return self.0.offset(row).load() * R::SUM_FACTOR;
         }
         (0..matrix.steps.get()).fold(0.0, |sum, step| {
             let segment = self.0.offset(step * SEGMENT_FLOATS);

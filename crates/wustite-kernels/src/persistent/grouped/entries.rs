@@ -3,7 +3,7 @@
 use wustite_simt::{Bf16, F16, N, kernel};
 
 use super::{Params, gemm};
-use crate::common::bricks::{Fp8Decoder, Int4Decoder, Mxfp4Decoder, Nvfp4Decoder};
+use crate::common::bricks::{Fp8Decoder, Int4Decoder, Mxfp4SumsDecoder, Nvfp4Decoder};
 use crate::persistent::THREADS;
 use crate::persistent::products::{Fp8, Plain, Widened};
 
@@ -15,29 +15,30 @@ pub type Key = (wustite_simt::Format, Option<crate::common::bricks::Codec>, bool
 pub struct Variant {
     /// The rows that a band may be planned with, rising.
     pub widths: [u32; 4],
+    pub blocks_on_an_sm: u32,
     pub kernel: &'static wustite_simt::Kernel<Params>,
 }
 
-/// Declares each image's kernels, and `KERNELS`, the table of them all.
+/// Declares each image's kernels, and `KERNELS`, the table of them all. A key's narrower kernel comes first.
 macro_rules! variants {
-    ($(mod $image:ident { $($name:ident: $product:ident<$($argument:ty),*> by $widths:tt,)* })*) => {
+    ($(mod $image:ident, $blocks:tt on an SM { $($name:ident: $product:ident<$($argument:ty),*> by $widths:tt,)* })*) => {
         $(mod $image {
             use super::*;
 
-            $(variants!(@kernel $name $product [$($argument),*] $widths);)*
+            $(variants!(@kernel $name $blocks $product [$($argument),*] $widths);)*
         })*
 
         #[cfg(not(target_arch = "nvptx64"))]
         pub static KERNELS: &[(Key, Variant)] = &[$($(
-            (key::<$product<$($argument,)* N<32>>>(), Variant { widths: $widths, kernel: &$image::$name }),
+            (key::<$product<$($argument,)* N<32>>>(), Variant { widths: $widths, blocks_on_an_sm: $blocks, kernel: &$image::$name }),
         )*)*];
     };
-    (@kernel $name:ident $product:ident $arguments:tt [$($width:tt),*]) => {
+    (@kernel $name:ident $blocks:tt $product:ident $arguments:tt [$($width:tt),*]) => {
         kernel!(
             tensor_maps $name(Params),
             threads = THREADS,
-            min_blocks = 1,
-            gemm::<$(variants!(@product $product $arguments $width)),*>
+            min_blocks = $blocks,
+            gemm::<$blocks, $(variants!(@product $product $arguments $width)),*>
         );
     };
     // The schedule leaves no registers for parts of 128 tokens, as the plain product has.
@@ -51,20 +52,27 @@ const fn key<P: super::Product>() -> Key {
 }
 
 variants! {
-    mod plain {
+    // A narrow tile is bound by its warps' latencies, which a second block fills.
+    mod paired, 2 on an SM {
+        paired_fp8_bf16: Fp8<Bf16> by [32, 32, 32, 32],
+        paired_wide_fp8_bf16: Widened<Bf16, Fp8Decoder> by [32, 32, 32, 32],
+        paired_mxfp4_bf16: Widened<Bf16, Mxfp4SumsDecoder> by [32, 32, 32, 32],
+    }
+
+    mod plain, 1 on an SM {
         grouped_bf16: Plain<Bf16> by [32, 64, 128, 256],
         grouped_f16: Plain<F16> by [32, 128, 128, 128],
         grouped_fp8_bf16: Fp8<Bf16> by [32, 64, 128, 256],
         grouped_fp8_f16: Fp8<F16> by [32, 128, 128, 128],
     }
 
-    // Widening for 256 tokens leaves no registers for the schedule.
-    mod widened {
+    // Widening for 256 tokens leaves no registers for a second width, and alone it gains nothing.
+    mod widened, 1 on an SM {
         grouped_wide_fp8_bf16: Widened<Bf16, Fp8Decoder> by [32, 128, 128, 128],
         grouped_wide_fp8_f16: Widened<F16, Fp8Decoder> by [32, 128, 128, 128],
         grouped_int4_bf16: Widened<Bf16, Int4Decoder> by [32, 128, 128, 128],
         grouped_int4_f16: Widened<F16, Int4Decoder> by [32, 128, 128, 128],
-        grouped_mxfp4_bf16: Widened<Bf16, Mxfp4Decoder> by [32, 64, 128, 128],
+        grouped_mxfp4_bf16: Widened<Bf16, Mxfp4SumsDecoder> by [32, 64, 128, 128],
         grouped_nvfp4_bf16: Widened<Bf16, Nvfp4Decoder> by [32, 128, 128, 128],
         grouped_nvfp4_f16: Widened<F16, Nvfp4Decoder> by [32, 128, 128, 128],
     }

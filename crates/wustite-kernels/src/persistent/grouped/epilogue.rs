@@ -3,7 +3,7 @@
 use core::array::from_fn;
 
 use wustite_simt::math::{fma, opaque};
-use wustite_simt::{Accumulator, Half, block, keep_rolled};
+use wustite_simt::{Accumulator, Half, Size, block, keep_rolled};
 
 use super::Params;
 use crate::persistent::epilogue::{
@@ -23,17 +23,20 @@ pub fn finish<P: Product>(params: &Params, patch: Patch, own: Factors, sums: &Ac
     own.share::<P>(&params.product, thread);
     stage(sums, thread, 0);
     block::barrier_sync(BARRIER, CONSUMERS);
-    let scales = load_both(thread, |quad| factors.cast().offset(quad));
-    let biases = load_both(thread, |quad| factors.offset(TILE_ROWS).cast().offset(quad));
+    let load_factors =
+        || [0, TILE_ROWS].map(|start| load_both(thread, |quad| factors.offset(start).cast().offset(quad)));
+    let kept = load_factors();
     let mut round = 0;
     loop {
         keep_rolled();
         let sides = load_both(thread, |quad| staged(round, thread / 8, quad));
         let (token, token_scale) = (round * ROUND_TOKENS + thread / 8, own.token_scale::<P>(thread, round));
-        let more = (round + 1) * ROUND_TOKENS < patch.tokens;
+        let more = P::Tokens::VALUE > ROUND_TOKENS && (round + 1) * ROUND_TOKENS < patch.tokens;
         if more {
             stage(sums, thread, round + 1);
         }
+        // A product that widens its weights has no registers to keep them in.
+        let [scales, biases] = if P::CODEC.is_some() && !P::QUANTIZED { load_factors() } else { kept };
         let project = |side: usize| from_fn(|i| fma(sides[side][i] * token_scale, scales[side][i], biases[side][i]));
         if token < patch.tokens {
             let output = patch.first_output + thread % 8 * 8;

@@ -7,10 +7,11 @@ pub mod entries;
 mod epilogue;
 mod producer;
 
+use wustite_simt::math::opaque;
 use wustite_simt::tma::MapRef;
 use wustite_simt::{Divisor, Global, Size, block, grid, warp, wgmma};
 
-use super::epilogue::Factors;
+use super::epilogue::{Factors, consumer_thread};
 use super::products::{Feed, Product};
 use super::schedule::Patch;
 use crate::common::experts::{Band, Gate};
@@ -43,26 +44,33 @@ pub struct Params {
     /// What a slot of tokens holds: one of the kernel's widths, and no less than any band.
     pub band_rows: u32,
     pub interleaved: u32,
+    /// That there is room for, so that bands can be fetched before their count is known.
+    pub last_band: u32,
+    /// Equal captures must be equal to the byte.
+    pub padding: [u32; 3],
 }
 
-const _: () = assert!(core::mem::offset_of!(Params, interleaved) + 4 == size_of::<Params>(), "no padding");
+const _: () = assert!(core::mem::offset_of!(Params, padding) + 12 == size_of::<Params>(), "no padding");
 
 impl Params {
     /// Calls `visit` with each of this block's tiles. Those of a band are neighbours, so its tokens stay in L2, and so
-    /// are an expert's bands. Each band is fetched a tile ahead.
+    /// are an expert's bands. Each lane fetches the band of one of the next 32 tiles.
     #[inline(always)]
     fn for_each_patch(&self, mut visit: impl FnMut(Patch)) {
+        let fetch = |first: u32| {
+            let band = self.output_tiles.quotient(first + warp::lane() * grid::blocks());
+            self.bands.offset(band.min(self.last_band)).load_from_l2()
+        };
+        let (mut index, mut lane, mut fetched) = (grid::block(), 0, fetch(grid::block()));
         // Through shuffles, so that the compiler knows them to be the same across the warp.
         let tiles = warp::shuffle(self.band_count.load_from_l2(), 0) * self.output_tiles.get();
-        let band_of = |index| self.bands.offset(self.output_tiles.quotient(index));
-        let fetch = |index| if index < tiles { band_of(index).load_from_l2() } else { [0; 2] };
-        let mut index = grid::block();
-        let mut next = fetch(index);
         while index < tiles {
-            let band = Band::decode([warp::shuffle(next[0], 0), warp::shuffle(next[1], 0)]);
+            if lane == 32 {
+                (lane, fetched) = (0, fetch(index));
+            }
+            let band = Band::decode([warp::shuffle(fetched[0], lane), warp::shuffle(fetched[1], lane)]);
             let first_output = self.output_tiles.div_rem(index).1 * self.product.tile_outputs;
-            index += grid::blocks();
-            next = fetch(index);
+            (index, lane) = (index + grid::blocks(), lane + 1);
             visit(Patch { group: band.expert, first_token: band.first_row, tokens: band.rows, first_output });
         }
     }
@@ -76,14 +84,16 @@ impl Params {
 
 #[inline(always)]
 fn consume<P: Product>(params: &Params, patch: Patch, feed: &mut Feed) {
-    let factors = Factors::load::<P>(&params.product, params.among_weights(patch));
+    // Opaque, or what follows from it takes registers all through the main loop.
+    let factors = Factors::load::<P>(&params.product, params.among_weights(patch), opaque(consumer_thread()));
     let sums = P::multiply(feed, params.product.steps);
     epilogue::finish::<P>(params, patch, factors, &sums);
 }
 
 /// The four products differ only in their tokens, which do not fall. A kernel with fewer widths repeats its last.
+/// An SM has room for `BLOCKS` of it.
 #[inline(always)]
-fn gemm<A: Product, B: Product, C: Product, D: Product>(params: &Params, maps: MapRef) {
+fn gemm<const BLOCKS: u32, A: Product, B: Product, C: Product, D: Product>(params: &Params, maps: MapRef) {
     // SAFETY: the parameters start with two maps.
     let weight_map = unsafe { maps.offset(1) };
     let (warp, layout) = (block::warp(), &params.product.layout);
@@ -100,7 +110,11 @@ fn gemm<A: Product, B: Product, C: Product, D: Product>(params: &Params, maps: M
     layout.init_gathered_barriers(if is_sorted { 1 } else { producer::GATHERERS });
     block::sync();
     if warp < 4 {
-        wgmma::registers_down::<40>();
+        if BLOCKS == 1 {
+            wgmma::registers_down::<40>();
+        } else {
+            wgmma::registers_down::<32>();
+        }
         if warp < 2 {
             producer::load_weights::<A>(params, weight_map, warp);
         } else if !is_sorted {
@@ -109,7 +123,11 @@ fn gemm<A: Product, B: Product, C: Product, D: Product>(params: &Params, maps: M
             producer::load_tokens::<A>(params, maps, width_for);
         }
     } else {
-        wgmma::registers_up::<232>();
+        if BLOCKS == 1 {
+            wgmma::registers_up::<232>();
+        } else {
+            wgmma::registers_up::<104>();
+        }
         grid::wait_for_previous();
         grid::launch_dependents();
         let mut feed = Feed::gathered(&params.product, params.band_rows, warp / 4 - 1, warp % 4);

@@ -55,7 +55,10 @@ pub fn layouts(lab: &mut Lab) -> Result<()> {
     let base = Problem::new([4, 2], &lab.sized([[9, 140], [1, 70]], [[300, 1400], [1, 7000]]));
     let layouts =
         [(Layout::Hnd, 16), (Layout::SharedRow, 64), (Layout::Layers, 48), (Layout::Nhd, 1), (Layout::Hnd, 7)];
-    verify(lab, layouts.map(|(layout, page_size)| Problem { layout, page_size, ..base.clone() }))
+    verify(lab, layouts.map(|(layout, page_size)| Problem { layout, page_size, ..base.clone() }))?;
+    // Large pages, and a window that starts in the second half of 32 keys.
+    let windowed = Problem { page_size: 32, window: Some(200), ..Problem::new([4, 1], &[[20, 400]]) };
+    verify(lab, [windowed.clone(), windowed.ragged()])
 }
 
 /// Three requests read the same first pages.

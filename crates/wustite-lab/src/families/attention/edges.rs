@@ -63,7 +63,8 @@ pub fn very_negative_scores(lab: &mut Lab) -> Result<()> {
     })
 }
 
-/// Late keys score far above the first block's: enough to overflow F16 weights, and then F32 ones.
+/// Late keys score far above the first block's: enough to overflow F16 weights, then on both sides of the limit on
+/// BF16 ones, and then enough to overflow F32.
 pub fn rising_scores(lab: &mut Lab) -> Result<()> {
     for (dtype, invariant) in [(DType::BF16, false), (DType::F16, false), (DType::F16, true)] {
         // Enough heads that no worker is idle, so the keys are not split. Segments are the same either way.
@@ -71,7 +72,7 @@ pub fn rising_scores(lab: &mut Lab) -> Result<()> {
         let problem = Problem { dtype, dim: 64, invariant, ..Problem::new([heads, heads], &[[1, 500]]) };
         let mut fixture = Fixture::new(lab, problem)?;
         fixture.queries = lab.input(dtype, &[1, heads, 64], vec![1.0; heads * 64])?;
-        for height in [1.25, 2.0, 40.0] {
+        for height in [1.25, 2.0, 3.3, 3.6, 40.0] {
             fixture.edit(lab, |side, key, row| {
                 if side == 0 && (key == 200 || key == 450) {
                     row.fill(height);

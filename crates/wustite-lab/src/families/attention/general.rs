@@ -88,7 +88,7 @@ pub fn bad_scales(lab: &mut Lab) -> Result<()> {
 
 pub fn head_sizes(lab: &mut Lab) -> Result<()> {
     let unequal = Problem { value_dim: Some(128), layout: Layout::Apart, ..batch(lab, 192) };
-    in_every_type(lab, &[batch(lab, 96), batch(lab, 208), batch(lab, 512), unequal])?;
+    in_every_type(lab, &[batch(lab, 96), batch(lab, 112), batch(lab, 208), batch(lab, 512), unequal])?;
     let every = (16..=512).step_by(16).filter(|_| lab.large).map(|dim| batch(lab, dim));
     let stages = [2, 4].map(|stages| Problem { stages: Some(stages), ..batch(lab, 16) });
     let problems: Vec<_> = every.chain(stages).collect();

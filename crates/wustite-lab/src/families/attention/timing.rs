@@ -89,6 +89,16 @@ pub fn range_benches(workloads: &Workloads) -> Vec<Bench> {
         ];
         benches.extend(variants.map(|(name, problem)| bench("variants", format!("{}-{name}", row.name), problem)));
     }
+    for row in workloads.attention.iter().filter(|row| row.suite == "prefill") {
+        let problem = Problem::of_row(row);
+        let variants = [
+            ("as-is", problem.clone()),
+            ("deviation-12", Problem { peak: 12.0, ..problem.clone() }),
+            ("fp8-cache", Problem { fp8: Some(Fp8::Tensor), ..problem }),
+        ];
+        benches
+            .extend(variants.map(|(name, problem)| bench("prefill-variants", format!("{}-{name}", row.name), problem)));
+    }
     let prompts = [[8, 512], [8, 1024], [4, 2048], [8, 2048]];
     for ([count, length], heads) in prompts.into_iter().flat_map(|size| [[32, 8], [16, 8], [12, 2]].map(|h| (size, h)))
     {
@@ -113,9 +123,8 @@ fn time(lab: &mut Lab, problem: &Problem) -> Result<Measurement> {
         None => problem.cache(pool.view()),
     });
     let caches = caches.collect::<wustite::Result<Vec<_>>>()?;
-    let [queries, out] =
-        [problem.query_shape(), problem.out_shape()].map(|shape| lab.noise(problem.dtype, &shape, 1.0));
-    let (queries, mut out, table) = (queries?, out?, pages.table(problem).upload(lab)?);
+    let queries = lab.noise(problem.dtype, &problem.query_shape(), problem.peak)?;
+    let (mut out, table) = (lab.noise(problem.dtype, &problem.out_shape(), 1.0)?, pages.table(problem).upload(lab)?);
     let mut attention = problem.spec().plan(&lab.device)?;
     let plan_us = lab.time(8, |s, _| attention.update(s, table.batch()?))?.us();
     let measurement = lab.time(copies, |s, copy| attention.run(s, queries.view(), &caches[copy], out.view_mut()))?;

@@ -64,6 +64,20 @@ fn grouped(lab: &mut Lab) -> Result<()> {
             Layer { scheme, quantize, algorithm, ..layer }.check(lab, lab.sized(2.0, 4.0))?;
         }
     }
+    // The kernels that have two blocks on an SM.
+    let narrow = Some(Algorithm::Grouped(32));
+    for (scheme, quantize) in [(SCHEMES[1], false), (SCHEMES[1], true), (Some(Scheme::MXFP4), false)] {
+        let layer = Layer::plain(DType::BF16, lab.sized([41, 192, 64], [700, 1216, 704]), lab.sized(3, 12), 2);
+        Layer { scheme, quantize, algorithm: narrow, ..layer }.check(lab, 2.0)?;
+    }
+    // So few tokens that they are rounded in the routing's launch.
+    for (dtype, norm) in [DType::BF16, DType::F16].into_iter().flat_map(|dtype| [(dtype, None), (dtype, Some(1.0))]) {
+        let layer = Layer::plain(dtype, lab.sized([9, 64, 64], [130, 1216, 64]), 12, 2);
+        Layer { scheme: SCHEMES[1], quantize: true, norm, algorithm: narrow, ..layer }.check(lab, 0.0)?;
+    }
+    // More tiles for a block than its lanes fetch at once.
+    let many = Layer::plain(DType::BF16, lab.sized([16, 1024, 64], [600, 4096, 64]), 48, lab.sized(4, 8));
+    Layer { algorithm: narrow, ..many }.check(lab, 0.0)?;
     // More steps than slots, and more choices than one block of the sort places.
     let layer = |sizes, top_k| Layer { algorithm, ..Layer::plain(DType::BF16, sizes, 2, top_k) };
     layer([3, 448, 64], 1).check(lab, 0.0)?;

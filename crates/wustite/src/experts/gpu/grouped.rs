@@ -2,7 +2,8 @@
 
 use std::fmt;
 
-use wustite_kernels::experts::{combine, route, sort, tiled};
+use wustite_kernels::common::rounding;
+use wustite_kernels::experts::{combine, route, route_rounding, sort, tiled};
 use wustite_simt::{Divisor, Global};
 
 use super::persistent::Persistent;
@@ -29,8 +30,8 @@ enum Preparation {
     None,
     /// In the routing's launch.
     Norm(Function<route::NormParams>, Tensor),
-    /// The second is for the gated rows. The first applies any norm.
-    Quantize([(GemmSpec, Quantizer); 2]),
+    /// The second is for the gated rows. The first applies any norm, and for few tokens it shares the routing's launch.
+    Quantize([(GemmSpec, Quantizer); 2], Option<Function<route_rounding::Params>>),
 }
 
 pub(in crate::experts) struct Grouped {
@@ -67,11 +68,15 @@ fn buffers(spec: &ExpertsSpec, band_rows: u32) -> [Buffer; 9] {
     [integers, floats, integers, integers, floats, gated, results, (DType::I32, [bands, 2]), (DType::I32, [1, 2])]
 }
 
+pub(super) fn quantizes(spec: &ExpertsSpec, device: &Device) -> bool {
+    is_hopper(device) && spec.may_quantize()
+}
+
 /// The products whose inputs are rounded to FP8, if they are.
 fn quantized_products(spec: &ExpertsSpec, device: &Device) -> Option<[GemmSpec; 2]> {
     let up = spec.product(spec.max_tokens, spec.width, spec.hidden).norm_weight_offset(spec.norm_weight_offset);
     let down = spec.product(spec.max_tokens * spec.slots(), spec.hidden, spec.width);
-    (is_hopper(device) && spec.may_quantize()).then(|| [spec.epsilon.into_iter().fold(up, GemmSpec::rms_norm), down])
+    quantizes(spec, device).then(|| [spec.epsilon.into_iter().fold(up, GemmSpec::rms_norm), down])
 }
 
 fn normed_rows(spec: &ExpertsSpec) -> Buffer {
@@ -81,7 +86,12 @@ fn normed_rows(spec: &ExpertsSpec) -> Buffer {
 impl Preparation {
     fn plan(spec: &ExpertsSpec, device: &Device) -> Result<Self> {
         if let Some([up, down]) = quantized_products(spec, device) {
-            return Ok(Self::Quantize([(up, Quantizer::plan(&up, device)?), (down, Quantizer::plan(&down, device)?)]));
+            let kernel = find(route_rounding::KERNELS, spec.dtype.format()?)?[usize::from(spec.epsilon.is_some())];
+            // The routing's registers would leave many tokens too few blocks at once.
+            let is_few = spec.max_tokens <= 2 * device.info().multiprocessors as usize;
+            let shared = is_few.then(|| device.function(kernel, rounding::SHARED_BYTES)).transpose()?;
+            let quantizers = [(up, Quantizer::plan(&up, device)?), (down, Quantizer::plan(&down, device)?)];
+            return Ok(Self::Quantize(quantizers, shared));
         }
         if spec.epsilon.is_none() {
             return Ok(Self::None);
@@ -103,7 +113,15 @@ impl Preparation {
     ) -> Result<(View<'a>, Global<f32>)> {
         let inputs = match self {
             Self::None => (run.x, Global::NULL),
-            Self::Quantize([(spec, quantizer), _]) => quantizer.run(spec, scope, run.x, run.weights.norm)?,
+            Self::Quantize([(spec, quantizer), _], None) => quantizer.run(spec, scope, run.x, run.weights.norm)?,
+            Self::Quantize([(spec, quantizer), _], Some(function)) => {
+                let (rounding, blocks, codes) = quantizer.prepare(spec, scope, run.x, run.weights.norm)?;
+                let params = route_rounding::Params { routing, rounding, rounding_blocks: blocks.into() };
+                let blocks = blocks + run.choices.tokens.div_ceil(route::TOKENS_IN_BLOCK);
+                // SAFETY: beside the routing, it does what the quantiser's own kernel would.
+                unsafe { scope.launch(function, [blocks, 1], &params) }?;
+                return Ok((codes, rounding.scales));
+            }
             Self::Norm(function, rows) => {
                 let params = route::NormParams {
                     routing,
@@ -156,7 +174,7 @@ impl Grouped {
     }
 
     pub(super) fn quantizes(&self) -> bool {
-        matches!(self.preparation, Preparation::Quantize(_))
+        matches!(self.preparation, Preparation::Quantize(..))
     }
 
     pub(super) fn run(&self, spec: &ExpertsSpec, scope: &mut Scope<'_>, run: &Run<'_>) -> Result<()> {
@@ -222,7 +240,7 @@ impl Grouped {
 
         let gated = gated.workspace_view().narrow(0, 0..count as usize)?;
         let (gated, gated_scales) = match &self.preparation {
-            Preparation::Quantize([_, (spec, quantizer)]) => quantizer.run(spec, scope, gated, None)?,
+            Preparation::Quantize([_, (spec, quantizer)], _) => quantizer.run(spec, scope, gated, None)?,
             _ => (gated, Global::NULL),
         };
         let down = tiled::Params {

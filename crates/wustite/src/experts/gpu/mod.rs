@@ -37,13 +37,14 @@ pub enum Algorithm {
 
 impl Algorithm {
     /// Direct products read an expert once for each of its tokens, the later times from L2. That costs less than three
-    /// more launches for as long as most choices have an expert to themselves.
+    /// more launches for as long as most choices have an expert to themselves. With FP8 inputs, the grouped product
+    /// catches up sooner.
     fn choose(spec: &ExpertsSpec, device: &Device) -> Self {
         let (choices, experts) = (spec.max_tokens * spec.routing.top_k, spec.routing.experts);
         // Twice an even share, so that few experts need a second band. But the tallest leave the rings shallow.
         let share = choices.div_ceil(experts);
         let grouped = Self::Grouped(if share <= 160 { (2 * share).min(128) } else { 256 } as u32);
-        let is_few = spec.max_tokens <= 2 || 2 * choices <= experts;
+        let is_few = spec.max_tokens <= 2 || choices * if grouped::quantizes(spec, device) { 4 } else { 2 } <= experts;
         spec.algorithm.unwrap_or(if is_few && Direct::fits(spec, device) { Self::Direct } else { grouped })
     }
 }

@@ -10,7 +10,6 @@ use wustite_simt::{Divisor, Global};
 use crate::experts::ExpertsSpec;
 use crate::experts::weights::Stack;
 use crate::gemm::{Cut, map_rows};
-use crate::kernel_table::find;
 use crate::limits::launch_count;
 use crate::runtime::Function;
 use crate::{Device, Error, Result, Scope, View};
@@ -19,25 +18,34 @@ pub(super) struct Persistent {
     pub function: Function<Params>,
     layout: Layout,
     band_rows: u32,
+    /// That run at once.
+    blocks: u32,
 }
 
-fn variant(spec: &ExpertsSpec) -> Result<&'static Variant> {
-    find(KERNELS, (spec.dtype.format()?, spec.weight_format.map(|format| format.layout().0), spec.may_quantize()))
+/// The first kernel that has bands of `rows`, or else the one with the tallest.
+fn variant(spec: &ExpertsSpec, rows: u32) -> Result<&'static Variant> {
+    let key = (spec.dtype.format()?, spec.weight_format.map(|format| format.layout().0), spec.may_quantize());
+    let mut variants = KERNELS.iter().filter(|row| row.0 == key).map(|row| &row.1);
+    let found = variants.clone().find(|variant| variant.widths[3] >= rows).or(variants.next_back());
+    found.ok_or_else(|| Error::Unsupported(format!("{spec} has no grouped kernel")))
 }
 
 impl Persistent {
     /// The kernel's least width of at least `wanted` rows, or else its greatest.
     pub fn band_rows(spec: &ExpertsSpec, wanted: u32) -> Result<u32> {
-        let widths @ [.., widest] = variant(spec)?.widths;
+        let widths @ [.., widest] = variant(spec, wanted)?.widths;
         Ok(widths.into_iter().find(|&width| width >= wanted).unwrap_or(widest))
     }
 
     pub fn plan(spec: &ExpertsSpec, device: &Device, band_rows: u32) -> Result<Self> {
-        let shared_bytes = device.info().shared_memory;
+        let &Variant { kernel, blocks_on_an_sm, .. } = variant(spec, band_rows)?;
+        // The driver keeps 1 KiB for each block, and the device's limit leaves out only one.
+        let shared_bytes = (device.info().shared_memory + 1024) / blocks_on_an_sm - 1024;
         let cut = Cut { tokens: band_rows, weight_rows: 2 * GROUP_ROWS, cluster: 1, shared_bytes };
         let layout = cut.layout(&spec.product(1, spec.width, spec.hidden));
         let layout = layout.ok_or_else(|| Error::Unsupported(format!("{spec} has no kernel with {cut:?}")))?;
-        Ok(Self { function: device.function(variant(spec)?.kernel, layout.shared_bytes())?, layout, band_rows })
+        let blocks = blocks_on_an_sm * device.info().multiprocessors;
+        Ok(Self { function: device.function(kernel, layout.shared_bytes())?, layout, band_rows, blocks })
     }
 
     /// Does what the portable kernel would with `job`, for at most `bands`. With `row_scales`, `x` is in FP8.
@@ -102,9 +110,11 @@ impl Persistent {
             expert_rows: matrix.rows,
             band_rows: self.band_rows,
             interleaved: job.interleaved,
+            last_band: bands - 1,
+            padding: [0; 3],
         };
         const { assert!(tiled::WEIGHT_ROWS == 2 * GROUP_ROWS, "both kernels have the same tiles of weights") };
-        let blocks = (bands * job.output_tiles).min(scope.device().info().multiprocessors);
+        let blocks = (bands * job.output_tiles).min(self.blocks);
         // SAFETY: it touches what that kernel would, and the sorted rows' scales.
         unsafe { scope.launch(&self.function, [blocks, 1], &params) }
     }
