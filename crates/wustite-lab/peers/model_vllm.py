@@ -127,6 +127,10 @@ def main(job: Spec, results: Path) -> None:
     random.seed(0)
     engine = Engine(job, results.parent)
     try:
+        if job["config"].get("quantization_config", {}).get("quant_method") == "mxfp4":
+            from model_routing import compile_routing
+
+            compile_routing(job["config"], job["step_tokens"])
         for load in job["loads"]:
             engine.run(*load)
         print(f"vLLM is warm; it started in {engine.start_seconds:.0f} s", flush=True)
