@@ -123,6 +123,12 @@ def main() -> None:
     chosen = {name: cases[name] for name in args.names or cases}
 
     def check(name: str) -> Outcome:
+        outcome = attempt(name)
+        # At once, so that a run that is cut short still tells something.
+        print(f"{name} has ended: {outcome}", flush=True)
+        return outcome
+
+    def attempt(name: str) -> Outcome:
         case = chosen[name]
         try:
             if name in SHARES:
