@@ -92,7 +92,7 @@ fn square(params: &Params) {
         _ => tma::fence_async_proxy(),
     }
     block::sync();
-    let mut sums = Accumulator::zero();
+    let mut sums = Accumulator::<N<64>>::zero();
     wgmma::fence();
     wgmma::multiply_transposed(&mut sums, tile, 0, tile);
     wgmma::commit();
