@@ -96,7 +96,7 @@ def test_a_row_has_two_runs_in_which_nothing_compiled(tmp_path: Path, compiles: 
 
 
 def test_a_row_is_void_if_vllm_keeps_compiling(tmp_path: Path) -> None:
-    process = start(tmp_path, [4, 8, 12])
+    process = start(tmp_path, [4, 8, 12, 16, 20])
     row, _ = finish(process, tmp_path)
     assert (process.returncode, list(row["backends"])) == (1, ["wustite"])
     assert "void" in row["failures"]["vllm"]
