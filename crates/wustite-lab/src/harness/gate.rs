@@ -58,6 +58,7 @@ pub struct Gate {
     level: Level,
     needs: Needs,
     needs_hopper: bool,
+    needs_busy_workers: bool,
     /// Whether the two kernel sets differ for it, so that emulating both is worth the time.
     pub both_sets: bool,
     body: Arc<Body>,
@@ -96,7 +97,15 @@ impl Gate {
         body: impl Fn(&mut Lab) -> Result<()> + Send + Sync + 'static,
     ) -> Self {
         let needs = if level == Level::Graph { Needs::Kernels } else { Needs::Nothing };
-        Self { name: name.into(), level, needs, needs_hopper: false, both_sets: false, body: Arc::new(body) }
+        Self {
+            name: name.into(),
+            level,
+            needs,
+            needs_hopper: false,
+            needs_busy_workers: false,
+            both_sets: false,
+            body: Arc::new(body),
+        }
     }
 
     /// A gate at [`Level::Device`]. Its run on the CPU counts at [`Level::Host`].
@@ -129,6 +138,11 @@ impl Gate {
         Self { needs: Needs::LargeGpu, ..self }
     }
 
+    /// For the emulator's few multiprocessors, or a GPU's large cases: its small ones would leave a GPU mostly idle.
+    pub fn with_busy_workers(self) -> Self {
+        Self { needs_busy_workers: true, ..self }.kernels_only()
+    }
+
     /// Has `cargo test` emulate the portable set too.
     pub fn both_sets(self) -> Self {
         Self { both_sets: true, ..self }
@@ -147,7 +161,8 @@ impl Gate {
             _ => Needs::LargeGpu,
         };
         let level = if target == Target::Cpu && self.level == Level::Device { Level::Host } else { self.level };
-        (self.needs <= offered && !(self.needs_hopper && target.is_portable())).then_some(level)
+        let is_unfit = self.needs_hopper && target.is_portable() || self.needs_busy_workers && offered == Needs::Gpu;
+        (self.needs <= offered && !is_unfit).then_some(level)
     }
 
     /// Runs it. A panic is a failure like any other.

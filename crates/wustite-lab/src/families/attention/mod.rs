@@ -53,7 +53,7 @@ pub fn gates() -> Vec<Gate> {
         Gate::device("attention/invariant-shapes", invariance::shapes),
         Gate::device("attention/invariant-splits", invariance::splits),
         Gate::device("attention/invariant-sweep", invariance::sweep).large_only(),
-        Gate::device("attention/varies-by-default", invariance::varies_by_default).kernels_only(),
+        Gate::device("attention/varies-by-default", invariance::varies_by_default).with_busy_workers(),
         Gate::device("attention/lacking", general::refusals),
         Gate::device("attention/workloads", accuracy::workloads).large_only(),
         Gate::device("attention/unused-slots", edges::unused_slots),
