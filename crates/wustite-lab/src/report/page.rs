@@ -27,7 +27,7 @@ impl Page {
     pub fn of(record: &Record) -> Self {
         let subject = record.subject.as_str();
         match (record.level, subjects::operator_of(subject).unwrap_or(subject)) {
-            (_, "attention" | "attention-range" | "cpu-attention") => ATTENTION,
+            (_, "attention" | "attention-range" | "prefill-variants" | "cpu-attention") => ATTENTION,
             (Level::Performance, "gemm" | "quantized" | "gemm-prefill") => PRODUCTS,
             (Level::Performance, "experts") => EXPERTS,
             (Level::Performance, "delta") => DELTA,

@@ -11,6 +11,7 @@ use crate::harness::Level;
 /// Scripts are found from the current folder, which is the checkout.
 const COMMANDS: &[(Level, &str, &str)] = &[
     (Level::Performance, "attention-range", "{lab} attention-range --json {json}"),
+    (Level::Performance, "prefill-variants", "{lab} bench prefill-variants/ --json {json}"),
     (Level::Performance, "gemm-prefill", "{lab} bench tiled/ --json {json}"),
     (Level::Graph, "folding", "{lab} folding --program {wustite} --json {json}"),
     (

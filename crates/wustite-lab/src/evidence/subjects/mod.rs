@@ -91,7 +91,7 @@ pub fn measures(level: Level, subject: &str, areas: &BTreeMap<String, String>) -
         (Level::Performance, PLUGIN) => {
             [library_and(&["python", "integrations"], None), select(&["peers", "workloads"], Some(&["model"]))].concat()
         }
-        (Level::Performance, "attention-range") => {
+        (Level::Performance, "attention-range" | "prefill-variants") => {
             library_and(&["method", "gates", "workloads"], Some(&["attention", "gemm"]))
         }
         (Level::Performance, "gemm-prefill") => library_and(&["method", "gates", "workloads"], Some(&["gemm"])),

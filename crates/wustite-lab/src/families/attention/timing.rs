@@ -17,7 +17,9 @@ fn bench(suite: &str, name: String, problem: Problem) -> Bench {
 
 pub fn benches(workloads: &Workloads) -> Vec<Bench> {
     let rows = workloads.attention.iter().map(|row| bench(&row.suite, row.name.clone(), Problem::of_row(row)));
-    rows.chain(range_benches(workloads)).chain(general_benches(workloads)).chain(invariant_benches()).collect()
+    let others =
+        [range_benches(workloads), prefill_variants(workloads), general_benches(workloads), invariant_benches()];
+    rows.chain(others.into_iter().flatten()).collect()
 }
 
 /// Batch-invariant mode beside the default, on the steps that a served model takes. A decode also runs on `Warps`.
@@ -73,6 +75,22 @@ fn general_benches(workloads: &Workloads) -> Vec<Bench> {
     benches
 }
 
+/// Each row of `prefill` as it is, with sharp scores, and over an FP8 cache.
+fn prefill_variants(workloads: &Workloads) -> Vec<Bench> {
+    let mut benches = Vec::new();
+    for row in workloads.attention.iter().filter(|row| row.suite == "prefill") {
+        let problem = Problem::of_row(row);
+        let variants = [
+            ("as-is", problem.clone()),
+            ("deviation-12", Problem { peak: 12.0, ..problem.clone() }),
+            ("fp8-cache", Problem { fp8: Some(Fp8::Tensor), ..problem }),
+        ];
+        benches
+            .extend(variants.map(|(name, problem)| bench("prefill-variants", format!("{}-{name}", row.name), problem)));
+    }
+    benches
+}
+
 /// Variants of some rows, equal prompts and seeded random batches, to show that the speed holds where the peers were not timed.
 pub fn range_benches(workloads: &Workloads) -> Vec<Bench> {
     let (rows, mut benches) = (workloads.attention.iter().filter(|row| !row.fp8), Vec::new());
@@ -88,16 +106,6 @@ pub fn range_benches(workloads: &Workloads) -> Vec<Bench> {
             ("invariant", Problem { invariant: true, ..problem }),
         ];
         benches.extend(variants.map(|(name, problem)| bench("variants", format!("{}-{name}", row.name), problem)));
-    }
-    for row in workloads.attention.iter().filter(|row| row.suite == "prefill") {
-        let problem = Problem::of_row(row);
-        let variants = [
-            ("as-is", problem.clone()),
-            ("deviation-12", Problem { peak: 12.0, ..problem.clone() }),
-            ("fp8-cache", Problem { fp8: Some(Fp8::Tensor), ..problem }),
-        ];
-        benches
-            .extend(variants.map(|(name, problem)| bench("prefill-variants", format!("{}-{name}", row.name), problem)));
     }
     let prompts = [[8, 512], [8, 1024], [4, 2048], [8, 2048]];
     for ([count, length], heads) in prompts.into_iter().flat_map(|size| [[32, 8], [16, 8], [12, 2]].map(|h| (size, h)))
