@@ -79,7 +79,8 @@ impl<T> Global<T> {
     }
 
     /// States that no kernel in flight writes this array, if there is one, so that it may be read before
-    /// [`wait_for_previous`](crate::grid::wait_for_previous).
+    /// [`wait_for_previous`](crate::grid::wait_for_previous). If an earlier kernel may have changed it, use
+    /// [`Self::load_from_l2`]: L1 cannot be trusted before that wait.
     #[inline(always)]
     pub fn assume_constant(self) {
         raw::assume_constant(self.0);

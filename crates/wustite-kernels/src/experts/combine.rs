@@ -37,15 +37,6 @@ pub struct Params {
 #[inline(always)]
 fn combine<H: Half>(params: &Params) {
     let (token, chunk) = params.row_chunks.div_rem(grid::block() * THREADS + block::thread());
-    // The down product lets this start only after its own wait, and writes neither.
-    [params.rows.cast::<u8>(), params.weights.cast()].into_iter().for_each(Global::assume_constant);
-    let load_choices = |first: u32| -> [(i32, f32); BATCH] {
-        from_fn(|i| {
-            let choice = token.min(params.tokens - 1) * params.slots + (first + i as u32).min(params.slots - 1);
-            (params.rows.offset(choice).load(), params.weights.offset(choice).load())
-        })
-    };
-    let mut choices = load_choices(0);
     grid::wait_for_previous();
     grid::launch_dependents();
     if token >= params.tokens {
@@ -54,20 +45,19 @@ fn combine<H: Half>(params: &Params) {
     let (y, [_, is_rejected]) = (params.y.offset(token as u64 * params.y_stride), params.summary.load());
     let old = if params.accumulate != 0 { Eight::<H>::load(y, chunk) } else { Eight::ZERO };
     let (mut sums, mut first) = ([0.0; 8], 0);
-    loop {
+    while first < params.slots {
         keep_rolled();
-        let counts = |i: usize| first + (i as u32) < params.slots && choices[i].0 != SKIPPED;
-        let row = |i: usize| params.results.offset(choices[i].0 as u64 * params.row_chunks.get() as u64).cast();
+        let choice = |i: usize| token * params.slots + (first + i as u32).min(params.slots - 1);
+        let rows: [i32; BATCH] = from_fn(|i| params.rows.offset(choice(i)).load());
+        let weights: [f32; BATCH] = from_fn(|i| params.weights.offset(choice(i)).load());
+        let counts = |i: usize| first + (i as u32) < params.slots && rows[i] != SKIPPED;
+        let row = |i: usize| params.results.offset(rows[i] as u64 * params.row_chunks.get() as u64).cast();
         let results: [_; BATCH] = from_fn(|i| if counts(i) { Eight::<H>::load(row(i), chunk) } else { Eight::ZERO });
         for i in 0..BATCH {
-            let weight = if counts(i) { choices[i].1 } else { 0.0 };
+            let weight = if counts(i) { weights[i] } else { 0.0 };
             sums = from_fn(|element| fma(results[i].get(element), weight, sums[element]));
         }
         first += BATCH as u32;
-        if first >= params.slots {
-            break;
-        }
-        choices = load_choices(first);
     }
     if is_rejected == 0 {
         Eight::<H>::from_fn(|element| fma(sums[element % 8], params.scale, old.get(element))).store(y, chunk);
