@@ -45,6 +45,7 @@ pub(crate) use self::persistent::Cut;
 pub(crate) use self::persistent::map_rows;
 pub(crate) use self::quantizer::Quantizer;
 pub use self::spec::{GemmSpec, Provider};
+pub(crate) use self::tile::SHARED_BYTES as HALF_SM_BYTES;
 #[cfg(feature = "emulator")]
 #[doc(hidden)]
 pub use self::tile::Tile;

@@ -12,7 +12,7 @@ use crate::kernel_table::find;
 use crate::{DeviceInfo, KernelSet};
 
 /// Half of a Hopper SM's, so that the next kernel's block fits beside this one.
-pub(super) const SHARED_BYTES: u32 = 113 << 10;
+pub(crate) const SHARED_BYTES: u32 = 113 << 10;
 
 /// About what memory gives an SM in the time that its first tokens take to arrive.
 pub(super) const PREFETCH_BYTES: u32 = 32 << 10;

@@ -9,7 +9,7 @@ use wustite_simt::{Divisor, Global};
 
 use crate::experts::ExpertsSpec;
 use crate::experts::weights::Stack;
-use crate::gemm::{Cut, map_rows};
+use crate::gemm::{Cut, HALF_SM_BYTES, map_rows};
 use crate::limits::launch_count;
 use crate::runtime::Function;
 use crate::{Device, Error, Result, Scope, View};
@@ -39,8 +39,7 @@ impl Persistent {
 
     pub fn plan(spec: &ExpertsSpec, device: &Device, band_rows: u32) -> Result<Self> {
         let &Variant { kernel, blocks_on_an_sm, .. } = variant(spec, band_rows)?;
-        // The driver keeps 1 KiB for each block, and the device's limit leaves out only one.
-        let shared_bytes = (device.info().shared_memory + 1024) / blocks_on_an_sm - 1024;
+        let shared_bytes = if blocks_on_an_sm == 1 { device.info().shared_memory } else { HALF_SM_BYTES };
         let cut = Cut { tokens: band_rows, weight_rows: 2 * GROUP_ROWS, cluster: 1, shared_bytes };
         let layout = cut.layout(&spec.product(1, spec.width, spec.hidden));
         let layout = layout.ok_or_else(|| Error::Unsupported(format!("{spec} has no kernel with {cut:?}")))?;
