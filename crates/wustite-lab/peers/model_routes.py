@@ -1,6 +1,8 @@
 """An extension of vLLM's worker for experts and for our plug-in. `model_vllm.py` calls its methods by name."""
 
+from contextlib import ExitStack
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
@@ -32,13 +34,9 @@ class Routes:
                 parameter.fill_(1)
 
     def watch_routes(self) -> None:
-        """Counts each layer's distinct experts from now on. That turns the CUDA Graphs off, so nothing may be timed."""
+        """Counts each layer's distinct experts. That turns the CUDA Graphs off, so nothing may be timed meanwhile."""
         from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
-        if hasattr(self.model_runner, "cudagraph_dispatcher"):
-            self.model_runner.cudagraph_dispatcher.keys_initialized = False
-        else:
-            self.model_runner.cudagraph_manager._graphs_captured = False
         self.counts: dict[int, list[torch.Tensor]] = {}
         apply = MoERunner._apply_quant_method
 
@@ -49,7 +47,15 @@ class Routes:
             self.counts.setdefault(len(router_logits), []).append(used.sum())
             return apply(layer, router_logits=router_logits, **rest)
 
-        MoERunner._apply_quant_method = count_and_apply
+        self.watch = ExitStack()
+        self.watch.enter_context(patch.object(MoERunner, "_apply_quant_method", count_and_apply))
+        if hasattr(self.model_runner, "cudagraph_dispatcher"):
+            self.watch.enter_context(patch.object(self.model_runner.cudagraph_dispatcher, "keys_initialized", False))
+        else:
+            self.watch.enter_context(patch.object(self.model_runner.cudagraph_manager, "_graphs_captured", False))
+
+    def stop_watching_routes(self) -> None:
+        self.watch.close()
 
     def distinct_experts(self, tokens: int) -> float:
         """The mean over the steps that had so many tokens, or 0 if there was none."""

@@ -88,12 +88,13 @@ class Engine:
         return [random.choices(vocabulary, k=self.job["input"]) for _ in range(requests)]
 
     def distinct_experts(self) -> dict[int, float]:
-        """For each load, the experts that a layer reads in a full step. Nothing can be timed afterwards."""
+        """For each load, the experts that a layer reads in a full step."""
         self.engine.collective_rpc("watch_routes")
         counts = {}
         for concurrency, _ in self.job["loads"]:
             deque(self.steps(concurrency, self.prompts(concurrency)), maxlen=0)
             (counts[concurrency],) = self.engine.collective_rpc("distinct_experts", args=(concurrency,))
+        self.engine.collective_rpc("stop_watching_routes")
         return counts
 
     def run(self, concurrency: int, requests: int) -> Spec | None:
@@ -131,6 +132,7 @@ def main(job: Spec, results: Path) -> None:
             from model_routing import compile_routing
 
             compile_routing(job["config"], job["step_tokens"])
+        experts = engine.distinct_experts() if job.get("experts") else {}
         for load in job["loads"]:
             engine.run(*load)
         print(f"vLLM is warm; it started in {engine.start_seconds:.0f} s", flush=True)
@@ -143,9 +145,7 @@ def main(job: Spec, results: Path) -> None:
             tries = (engine.run(concurrency, requests) for _ in range(MOST_TRIES))
             runs[concurrency] = list(islice(filter(None, tries), RUNS))
             print(f"vLLM at concurrency {concurrency}: {runs[concurrency]}", flush=True)
-        results.write_text(json.dumps({"tools": engine.tools, "runs": runs}))
-        if job.get("experts"):
-            results.write_text(json.dumps({"tools": engine.tools, "runs": runs, "experts": engine.distinct_experts()}))
+        results.write_text(json.dumps({"tools": engine.tools, "runs": runs, "experts": experts}))
     finally:
         engine.engine.engine_core.shutdown()
 
