@@ -38,6 +38,7 @@
     ("wustite_kernels::experts::combine", KernelSet::Portable, include_bytes!("experts-combine.portable.zst")),
     ("wustite_kernels::experts::entries::direct", KernelSet::Hopper, include_bytes!("experts-direct.hopper.zst")),
     ("wustite_kernels::experts::entries::direct", KernelSet::Portable, include_bytes!("experts-direct.portable.zst")),
+    ("wustite_kernels::experts::direct::rounded", KernelSet::Hopper, include_bytes!("experts-direct-rounded.hopper.zst")),
     ("wustite_kernels::experts::entries::ordered", KernelSet::Hopper, include_bytes!("experts-ordered.hopper.zst")),
     ("wustite_kernels::experts::entries::ordered", KernelSet::Portable, include_bytes!("experts-ordered.portable.zst")),
     ("wustite_kernels::experts::route", KernelSet::Hopper, include_bytes!("experts-route.hopper.zst")),

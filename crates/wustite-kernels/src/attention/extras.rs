@@ -111,8 +111,7 @@ impl Extras {
     /// The parameters for a piece's softmax, whose products lack the keys' scale.
     #[inline(always)]
     pub fn for_softmax<S: Shape>(&self, params: &Params, piece: &Piece) -> Params {
-        // Through a shuffle, so that the compiler knows it to be the same across the warp.
-        let factor = f32::from_bits(warp::shuffle(self.scale::<S>(Side::Keys, piece).to_bits(), 0));
+        let factor = self.scale::<S>(Side::Keys, piece);
         let scale = if params.cap_scale == 0.0 { params.scale * factor } else { params.scale };
         Params { scale, cap_scale: if params.cap_scale == 0.0 { 0.0 } else { params.cap_scale * factor }, ..*params }
     }

@@ -3,37 +3,15 @@
 use core::array::from_fn;
 use core::marker::PhantomData;
 
-use wustite_simt::{Accumulator, Columns, E4m3, Half, LINE_BYTES, N, Shared, Size, Tile};
-use wustite_simt::{keep_rolled, math, warp, wgmma};
+use wustite_simt::{Accumulator, Columns, Half, LINE_BYTES, Size, keep_rolled, math, warp};
 
 use super::groups::place_in_group;
-use super::{Chain, Depth, Panels, Params};
-use crate::common::bricks::{BRICK_INPUTS, STRIP_ROWS, brick_scale, fp8_codes};
+use super::{Chain, Depth, Params};
+use crate::common::brick_columns::{Lines, multiply_brick};
+use crate::common::bricks::STRIP_ROWS;
 use crate::common::ring::Slot;
 use crate::gemm::sums::Place;
 use crate::gemm::{Patch, Product, Tiling, TokenFeed};
-
-/// The columns of a product.
-pub type Lines = N<32>;
-
-/// Sets `part` to one of a strip's bricks times 32 lines of codes, and gives the brick's scale.
-#[inline(always)]
-pub fn multiply_brick(
-    tiling: &Tiling,
-    (strip, panels, brick): (Shared<u8>, Panels, u32),
-    lines: Tile<E4m3, Lines, N<BRICK_INPUTS>>,
-    part: &mut Accumulator<Lines>,
-) -> f32 {
-    let (bricks, at) = (&tiling.bricks, strip.offset(brick * tiling.bricks.brick_bytes()));
-    let codes = from_fn(|run| fp8_codes(at, bricks, panels.run(brick, run as u32)));
-    wgmma::fence();
-    wgmma::multiply_fp8_transposed(part, &codes, lines, 0);
-    wgmma::commit();
-    let scale = brick_scale(at, bricks);
-    wgmma::wait::<0>();
-    wgmma::settle(part);
-    scale
-}
 
 pub struct Fp8Chain<H> {
     sums: Accumulator<Lines>,
@@ -76,7 +54,7 @@ impl<H: Half> Product for Fp8Chain<H> {
         for brick in 0..panels.bricks() {
             keep_rolled();
             let lines = stage.tile(tiling.token_start + brick * Lines::VALUE * LINE_BYTES);
-            let scale = multiply_brick(tiling, (strip, panels, brick), lines, &mut part);
+            let scale = multiply_brick(panels.brick(tiling, strip, brick), lines, &mut part);
             for t in 0..Lines::TILES {
                 self.sums[t] = from_fn(|i| math::fma(part[t][i], scale, self.sums[t][i]));
             }

@@ -16,8 +16,9 @@ mod warps;
 
 pub use single::extra_bytes as single_bytes;
 use wustite_simt::tma::MapRef;
-use wustite_simt::{block, grid, warp};
+use wustite_simt::{Shared, block, grid, warp};
 
+use crate::common::bricks::Bricks;
 use crate::common::rounding;
 use crate::gemm::epilogue::Epilogue;
 use crate::gemm::{self, Patch, Product, Tiling, TokenFeed, WARPS, tma};
@@ -94,6 +95,12 @@ impl Panels {
     #[inline(always)]
     fn bricks(self) -> u32 {
         self.0.div_ceil(2)
+    }
+
+    /// One of a strip's FP8 bricks, and whether it has both its panels.
+    #[inline(always)]
+    fn brick(self, tiling: &Tiling, strip: Shared<u8>, brick: u32) -> (Shared<u8>, &Bricks, bool) {
+        (strip.offset(brick * tiling.bricks.brick_bytes()), &tiling.bricks, 2 * brick + 1 < self.0)
     }
 
     /// Where packed weights have one of a brick's runs. A brick with one panel takes it twice, and meets zeros the

@@ -1,29 +1,24 @@
 //! FP8 by FP8 for one token, which each block rounds for itself, and so takes no launch for that.
 //!
-//! The columns of a product are 32 bricks of the token, and so each warp can take any brick of any strip, and keep the
-//! column that goes with it. Those sums wait in shared memory, and are added up in order at the end.
+//! Each warp can take any brick of any strip. Those sums wait in shared memory, and are added up in order at the end.
 
 use core::array::from_fn;
 use core::marker::PhantomData;
 
-use wustite_simt::{Accumulator, Columns, Half, LINE_BYTES, Shared, Size, Tile, block, keep_rolled, math, tma, warp};
+use wustite_simt::{Accumulator, Half, Shared, block, keep_rolled, math, tma, warp};
 
-use super::fp8::{Lines, multiply_brick};
 use super::{Chain, Depth, Params};
+use crate::common::brick_columns::{Codes, multiply_brick, store_column};
 use crate::common::bricks::STRIP_ROWS;
 use crate::common::ring::Slot;
 use crate::common::rounding;
-use crate::gemm::tiling::swizzle;
 use crate::gemm::{Patch, Product, THREADS, Tiling, TokenFeed, WARPS};
-
-const TILE_BYTES: u32 = Lines::VALUE * LINE_BYTES;
 
 /// What follows the tiling's own shared memory: the token's codes, the rounding's scratch, and then for each brick its
 /// rows' sums and its strips' scales.
 #[derive(Clone, Copy)]
 struct Layout {
-    codes: u32,
-    code_bytes: u32,
+    codes: Codes,
     bricks: u32,
     /// Floats for each brick.
     pitch: u32,
@@ -32,14 +27,13 @@ struct Layout {
 impl Layout {
     #[inline(always)]
     fn of(tiling: &Tiling) -> Self {
-        let (codes, bricks) = (tiling.shared_bytes().next_multiple_of(1024), tiling.panels.div_ceil(2));
-        let code_bytes = bricks.div_ceil(Lines::VALUE) * TILE_BYTES;
-        Self { codes, code_bytes, bricks, pitch: tiling.weight_rows + tiling.strips() }
+        let bricks = tiling.panels.div_ceil(2);
+        Self { codes: Codes::after(tiling.shared_bytes(), bricks), bricks, pitch: tiling.weight_rows + tiling.strips() }
     }
 
     #[inline(always)]
     fn scratch(self) -> u32 {
-        self.codes + self.code_bytes
+        self.codes.end()
     }
 
     #[inline(always)]
@@ -50,22 +44,8 @@ impl Layout {
 
 /// The most shared memory that a block takes beyond its tiling's. It does not depend on the ring.
 pub fn extra_bytes(tiling: &Tiling) -> u32 {
-    let Layout { code_bytes, bricks, pitch, .. } = Layout::of(tiling);
-    1024 + code_bytes + rounding::SHARED_BYTES + bricks * pitch * size_of::<f32>() as u32
-}
-
-/// The top and bottom sums of a column, in the lanes that have it.
-#[inline(always)]
-fn pick_column(part: &Accumulator<Lines>, column: u32) -> [f32; 2] {
-    // Opaque, or the choices would become an index, and the sums would go to local memory.
-    let choose = |bit: u32, a: f32, b: f32| {
-        let (a, b) = (math::opaque(a.to_bits()), math::opaque(b.to_bits()));
-        f32::from_bits(if column & bit == 0 { a } else { b })
-    };
-    from_fn(|half| {
-        let tiles: [_; Lines::TILES] = from_fn(|t| choose(1, part[t][2 * half], part[t][2 * half + 1]));
-        choose(16, choose(8, tiles[0], tiles[1]), choose(8, tiles[2], tiles[3]))
-    })
+    let Layout { codes, bricks, pitch } = Layout::of(tiling);
+    1024 + codes.bytes + rounding::SHARED_BYTES + bricks * pitch * size_of::<f32>() as u32
 }
 
 pub struct SingleToken<H, const NORM: bool> {
@@ -89,16 +69,10 @@ impl<H: Half, const NORM: bool> Chain for SingleToken<H, NORM> {
     #[inline(always)]
     fn prepare(&mut self, Params { rounding, .. }: &Params, patch: Patch) {
         const { assert!(THREADS == rounding::THREADS, "the squares are added up in the same order") };
-        let store = |unit: u32, codes| Shared::at(self.layout.codes + swizzle(16 * unit)).store(codes);
         let token = rounding::Token::<H, NORM>::load(rounding, patch.first_token, block::thread(), rounding.units);
         let range = token.measure(Shared::at(self.layout.scratch()), || block::barrier_sync(1, THREADS));
-        token.round(range, store);
-        let mut unit = rounding.units + block::thread();
-        while 16 * unit < self.layout.code_bytes {
-            keep_rolled();
-            store(unit, [0; 4]);
-            unit += THREADS;
-        }
+        token.round(range, |unit, codes| self.layout.codes.store(unit, codes));
+        self.layout.codes.clear(rounding.units + block::thread(), THREADS);
         self.token_scale = token.scale(range);
         tma::fence_async_proxy();
         block::barrier_sync(1, THREADS);
@@ -119,8 +93,8 @@ impl<H: Half, const NORM: bool> Product for SingleToken<H, NORM> {
     /// A stage has at most 16 bricks, a power of two, so all of them lie in one tile of the token.
     #[inline(always)]
     fn add_stage<const PLUS_ONE: bool>(&mut self, tiling: &Tiling, stage: Slot) {
-        let (panels, bricks_log2, lane) = (self.depth.next_stage(tiling), tiling.panels_log2 - 1, warp::lane());
-        let lines = Tile::at(self.layout.codes + self.first_brick / Lines::VALUE * TILE_BYTES);
+        let (panels, bricks_log2) = (self.depth.next_stage(tiling), tiling.panels_log2 - 1);
+        let lines = self.layout.codes.tile(self.first_brick);
         let (turns, mut group_turn, mut part) = (tiling.strips() << bricks_log2, self.warp & !3, Accumulator::zero());
         while group_turn < turns {
             keep_rolled();
@@ -129,16 +103,11 @@ impl<H: Half, const NORM: bool> Product for SingleToken<H, NORM> {
             let (own_strip, own_brick) = (turn >> bricks_log2, turn & ((1 << bricks_log2) - 1));
             let (strip, brick) = (own_strip.min(tiling.strips() - 1), own_brick.min(panels.bricks() - 1));
             let weights = stage.bytes().offset(strip * tiling.strip_bytes);
-            let scale = multiply_brick(tiling, (weights, panels, brick), lines, &mut part);
-
-            let (column, sums) =
-                ((self.first_brick + brick) % Lines::VALUE, self.layout.sums(self.first_brick + brick));
-            let [top_sum, bottom_sum] = pick_column(&part, column);
-            if (strip, brick) == (own_strip, own_brick) && lane % 4 == column % 8 / 2 {
-                let top = sums.offset(strip * STRIP_ROWS + lane / 4);
-                top.store(top_sum);
-                top.offset(8).store(bottom_sum);
-                if lane < 4 {
+            let scale = multiply_brick(panels.brick(tiling, weights, brick), lines, &mut part);
+            if (strip, brick) == (own_strip, own_brick) {
+                let sums = self.layout.sums(self.first_brick + brick);
+                store_column(&part, self.first_brick + brick, sums.offset(strip * STRIP_ROWS));
+                if warp::lane() == 0 {
                     sums.offset(tiling.weight_rows + strip).store(scale);
                 }
             }

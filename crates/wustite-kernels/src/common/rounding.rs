@@ -31,7 +31,7 @@ pub struct Params {
     pub tokens: u32,
     /// In a token.
     pub units: u32,
-    /// Of those that share a token: at least a warp.
+    /// Of those that share a token.
     pub threads_log2: u32,
     pub inverse_width: f32,
     pub epsilon: f32,
@@ -90,7 +90,11 @@ impl Range {
         barrier();
         let same_token = |other: &u32| (32 * (other ^ warp)) >> params.threads_log2 == 0;
         let all = (0..THREADS / 32).filter(same_token).map(|other| partials.offset(other).load());
-        let [largest, squares] = all.fold([0.0f32; 2], |[a, b], [c, d]| [a.max(c), b + d]);
+        Self::new(all.fold([0.0f32; 2], |[a, b], [c, d]| [a.max(c), b + d]))
+    }
+
+    #[inline(always)]
+    fn new([largest, squares]: [f32; 2]) -> Self {
         // 448 is 1.75 times 2^8, and a greater mantissa carries into the exponent.
         Self { largest, squares, exponent: ((largest.to_bits() + 0x1f_ffff) >> 23).max(8 + 1) - 8 }
     }
@@ -123,11 +127,7 @@ impl<'a, H: Half, const NORM: bool> Token<'a, H, NORM> {
         let &Self { params, first, units, .. } = self;
         let mut weigh = |index: u32, x: Unit| {
             let (gains, x) = (NORM.then(|| widen::<H>(load(params.gains, index))), widen::<H>(x));
-            let mut weighed = x;
-            if let Some(gains) = gains {
-                (0..x.len()).for_each(|i| weighed[i] *= gains[i] + params.gain_offset);
-            }
-            visit(index, x, weighed);
+            visit(index, x, gains.map_or(x, |gains| from_fn(|i| x[i] * (gains[i] + params.gain_offset))));
         };
         for i in 0..HELD {
             let index = first + (i << params.threads_log2);
@@ -143,9 +143,9 @@ impl<'a, H: Half, const NORM: bool> Token<'a, H, NORM> {
         }
     }
 
-    /// All [`THREADS`] call this, with [`SHARED_BYTES`] of `scratch` and a barrier for them.
+    /// This thread's largest magnitude and sum of squares.
     #[inline(always)]
-    pub fn measure(&self, scratch: Shared<[f32; 2]>, barrier: impl FnOnce()) -> Range {
+    fn own_range(&self) -> [f32; 2] {
         let (mut largest, mut squares) = (0.0f32, 0.0);
         self.for_each_unit(|_, x, values| {
             (0..values.len()).for_each(|i| largest = largest.max(values[i].abs()));
@@ -153,7 +153,20 @@ impl<'a, H: Half, const NORM: bool> Token<'a, H, NORM> {
                 (0..x.len()).for_each(|i| squares = fma(x[i], x[i], squares));
             }
         });
-        Range::combine(self.params, [largest, squares], scratch, barrier)
+        [largest, squares]
+    }
+
+    /// For a token that whole warps share. All [`THREADS`] call this, with [`SHARED_BYTES`] of `scratch` and a barrier.
+    #[inline(always)]
+    pub fn measure(&self, scratch: Shared<[f32; 2]>, barrier: impl FnOnce()) -> Range {
+        Range::combine(self.params, self.own_range(), scratch, barrier)
+    }
+
+    /// For a token that `LANES` of a warp share.
+    #[inline(always)]
+    pub fn measure_in_lanes<const LANES: u32>(&self) -> Range {
+        const { assert!(!NORM, "the squares would be added up in another order") };
+        Range::new([warp::reduce::<LANES>(self.own_range()[0], f32::max), 0.0])
     }
 
     /// What the sums of its codes are multiplied by.

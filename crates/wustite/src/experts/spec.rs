@@ -159,8 +159,8 @@ impl ExpertsSpec {
         Self { quantize_activations, ..self }
     }
 
-    /// Gives a token the same bits in every such plan on one device, whatever its `max_tokens`. No input is then
-    /// rounded to FP8.
+    /// Gives a token the same bits in every such plan on one device, whatever its `max_tokens`. Inputs that a
+    /// plan for many tokens would round to FP8 are then rounded for any number.
     pub fn batch_invariant(self, batch_invariant: bool) -> Self {
         Self { batch_invariant, ..self }
     }
@@ -228,7 +228,7 @@ impl ExpertsSpec {
     /// One expert's product, with no options.
     pub(super) fn product(&self, rows: usize, outputs: usize, inputs: usize) -> GemmSpec {
         let spec = GemmSpec::new(self.dtype, rows, outputs, inputs).weight_dtype(self.weight_dtype);
-        let spec = spec.quantize_activations(self.quantize_activations && !self.batch_invariant);
+        let spec = spec.quantize_activations(self.quantize_activations).batch_invariant(self.batch_invariant);
         self.weight_format.into_iter().fold(spec, GemmSpec::weight_format)
     }
 

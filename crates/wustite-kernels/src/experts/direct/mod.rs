@@ -4,11 +4,13 @@
 //! main loops have no block barrier. A token's bits do not depend on its batch.
 //!
 //! Warps add up their products in the `quick` way, or with `ORDERED` in the `ordered` one, which gives the grouped
-//! algorithm's bits.
+//! algorithm's bits. Where that one rounds its inputs to FP8, the [`rounded`] kernels give them.
 
 mod down;
 mod ordered;
 mod quick;
+#[cfg(any(not(target_arch = "nvptx64"), feature = "hopper"))]
+pub mod rounded;
 mod stream;
 mod up;
 
@@ -57,8 +59,8 @@ pub struct Params {
     pub accumulate: u32,
     /// Of each warp's ring: at least [`LEAST_STAGES`].
     pub stages: u32,
-    /// Equal captures must be equal to the byte.
-    pub padding: u32,
+    /// One over the hidden size.
+    pub inverse_width: f32,
 }
 
 /// A stage of the second launch also has its step of the inputs.

@@ -31,6 +31,19 @@ impl Segments {
         Self(self.0.offset(strips * SEGMENT_FLOATS * if R::SCALES_STEPS { matrix.steps.get() } else { 1 }))
     }
 
+    /// The rows of one.
+    #[inline(always)]
+    pub fn at(self, number: u32) -> Shared<f32> {
+        self.0.offset(number * SEGMENT_FLOATS)
+    }
+
+    #[inline(always)]
+    pub fn store_scale(self, number: u32, scale: f32) {
+        if warp::lane() == 0 {
+            self.at(number).offset(STRIP_ROWS).store(scale);
+        }
+    }
+
     /// The stream has whole segments, and its steps count through the strips. `inputs` finds the token's for a step of
     /// a strip, given that and its stage.
     #[inline(always)]
@@ -48,10 +61,9 @@ impl Segments {
                 chain = add_run::<R::Format>(chain, R::read(matrix, stage, run), load_run(inputs(step, stage), run));
             });
             if R::SCALES_STEPS || step + 1 == matrix.steps.get() {
-                let segment = self.0.offset(SEGMENT_FLOATS * if R::SCALES_STEPS { number } else { strip });
-                store_rows(segment, [chain[0], chain[2]]);
-                if R::SCALES_STEPS && warp::lane() == 0 {
-                    segment.offset(STRIP_ROWS).store(brick_scale(stage, &matrix.bricks));
+                store_rows(self.at(if R::SCALES_STEPS { number } else { strip }), [chain[0], chain[2]]);
+                if R::SCALES_STEPS {
+                    self.store_scale(number, brick_scale(stage, &matrix.bricks));
                 }
                 chain = [0.0; 4];
             }
@@ -65,7 +77,7 @@ impl Segments {
             return self.0.offset(row).load() * R::SUM_FACTOR;
         }
         (0..matrix.steps.get()).fold(0.0, |sum, step| {
-            let segment = self.0.offset(step * SEGMENT_FLOATS);
+            let segment = self.at(step);
             fma(segment.offset(row).load(), segment.offset(STRIP_ROWS).load(), sum)
         })
     }

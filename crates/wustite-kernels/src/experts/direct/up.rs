@@ -4,7 +4,7 @@
 //! A strip that is one ordered segment has only one warp.
 
 use wustite_simt::math::{div, fma};
-use wustite_simt::{Half, Shared, block, copy, grid, keep_rolled, warp};
+use wustite_simt::{Global, Half, Shared, block, copy, grid, keep_rolled, warp};
 
 use super::ordered::Segments;
 use super::stream::Stream;
@@ -22,41 +22,92 @@ const BARRIER: u32 = 1;
 
 const _: () = assert!(BRINGERS + 32 == THREADS, "one warp routes");
 
+/// Of this block's choice.
+#[inline(always)]
+pub(super) fn token_and_slot(params: &Params) -> (u32, u32) {
+    let token = div(grid::block(), params.choices.slots);
+    (token, grid::block() - token * params.choices.slots)
+}
+
+/// One warp waits for the previous kernel, and leaves the choice's expert in the table.
+#[inline(always)]
+pub(super) fn route(Params { choices, .. }: &Params, token: u32, slot: u32) {
+    grid::wait_for_previous();
+    // No sooner, so that the second launch may read the choices at once.
+    grid::launch_dependents();
+    let chosen = choices.choose(token, if slot < choices.top_k { slot + 1 } else { 0 });
+    if warp::lane() == slot {
+        Shared::at(TABLE_START).store(chosen.expert);
+    }
+}
+
+/// One warp of the grid gives the verdict.
+#[inline(always)]
+pub(super) fn check_choices(params: &Params) {
+    if block::warp() == WARPS - 1 && grid::block() == 0 && grid::block_y() == 0 && !params.status.0.is_null() {
+        let is_rejected = warp::any(params.choices.report_faults(params.status, warp::lane(), 32));
+        params.verdict.store(is_rejected as u32);
+    }
+}
+
+/// A block's outputs. Each lane of its first warp has one row of the two strips.
+pub(super) struct Outputs {
+    expert: u32,
+    row_scale: f32,
+    bias: u32,
+}
+
+impl Outputs {
+    /// None if the routing has skipped the choice.
+    #[inline(always)]
+    pub(super) fn of_block(params: &Params) -> Option<Self> {
+        let expert = Some(Shared::<i32>::at(TABLE_START).load()).filter(|&expert| expert != SKIPPED)? as u32;
+        let row = Self::first_row(params, warp::lane() / STRIP_ROWS) + warp::lane() % STRIP_ROWS;
+        let (row_scale, bias) = if block::warp() == 0 { params.matrix.factors(expert, row) } else { (0.0, 0) };
+        Some(Self { expert, row_scale, bias })
+    }
+
+    #[inline(always)]
+    fn first_row(params: &Params, half: u32) -> u32 {
+        match params.interleaved != 0 {
+            true => (2 * grid::block_y() + half) * STRIP_ROWS,
+            false => half * (params.matrix.rows / 2) + grid::block_y() * STRIP_ROWS,
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn strip(&self, params: &Params, half: u32) -> Global<u8> {
+        params.matrix.strip(self.expert, Self::first_row(params, half))
+    }
+
+    /// The first warp gates its lanes' sums, and stores them times `factor`.
+    #[inline(always)]
+    pub(super) fn store<H: Half>(&self, params: &Params, sum: f32, factor: f32) {
+        let (projected, row) = (fma(sum, self.row_scale, H::unpack(self.bias)[0]).to_bits(), warp::lane() % STRIP_ROWS);
+        let lanes = if params.interleaved != 0 { [2 * row, 2 * row + 1] } else { [row, STRIP_ROWS + row] };
+        let [gate, up] = lanes.map(|lane| f32::from_bits(warp::shuffle(projected, lane)));
+        if warp::lane() < STRIP_ROWS {
+            let gated = params.gated.offset(grid::block() as u64 * (params.matrix.rows / 2) as u64);
+            let bits = H::pack(params.gate.apply(gate, up) * factor, 0.0) as u16;
+            gated.offset(grid::block_y() * STRIP_ROWS + row).store(bits);
+        }
+    }
+}
+
 #[inline(always)]
 pub fn up<R: Reader, const ORDERED: bool>(params: &Params) {
-    let (Params { choices, matrix, .. }, stages) = (params, params.stages);
-    let (choice, warp, lane) = (grid::block(), block::warp(), warp::lane());
-    let token = div(choice, choices.slots);
-    let (slot, table) = (choice - token * choices.slots, Shared::<i32>::at(TABLE_START));
+    let (matrix, stages, warp, (token, slot)) = (&params.matrix, params.stages, block::warp(), token_and_slot(params));
     let inputs = Shared::<u8>::at(rings_end(stages, matrix.step_bytes()));
     let token_factor = if ORDERED { 1.0 } else { R::TOKEN_FACTOR };
     if warp == 0 {
-        grid::wait_for_previous();
-        // No sooner, so that the second launch may read the choices at once.
-        grid::launch_dependents();
-        let chosen = choices.choose(token, if slot < choices.top_k { slot + 1 } else { 0 });
-        if lane == slot {
-            table.store(chosen.expert);
-        }
+        route(params, token, slot);
     } else {
         bring_token::<R::Format>(params, token, token_factor, inputs.cast());
     }
-    if warp == WARPS - 1 && choice == 0 && grid::block_y() == 0 && !params.status.0.is_null() {
-        let is_rejected = warp::any(choices.report_faults(params.status, lane, 32));
-        params.verdict.store(is_rejected as u32);
-    }
+    check_choices(params);
     block::sync();
-    if table.load() == SKIPPED {
-        return;
-    }
+    let Some(outputs) = Outputs::of_block(params) else { return };
 
-    let (expert, first_output, width) = (table.load() as u32, grid::block_y() * STRIP_ROWS, matrix.rows / 2);
-    let first_row = |half: u32| match params.interleaved != 0 {
-        true => 2 * first_output + half * STRIP_ROWS,
-        false => half * width + first_output,
-    };
-    let (half, row) = (lane / STRIP_ROWS, lane % STRIP_ROWS);
-    let (row_scale, bias) = if warp == 0 { matrix.factors(expert, first_row(half) + row) } else { (0.0, 0) };
     let (own_half, stream) = if ORDERED && !R::SCALES_STEPS {
         // Blocks differ in their two warps, so that those of a multiprocessor use all its schedulers.
         let steps = if warp / 2 == grid::block_y() % 2 { matrix.steps.get() } else { 0 };
@@ -64,7 +115,7 @@ pub fn up<R: Reader, const ORDERED: bool>(params: &Params) {
     } else {
         (warp / SHARES, Stream::share(matrix.steps.get(), warp % SHARES, SHARES, stages, matrix.step_bytes()))
     };
-    let strip = matrix.strip(expert, first_row(own_half));
+    let strip = outputs.strip(params, own_half);
     let start = |step, stage| R::start(matrix, strip, step, stage);
     stream.prime(true, start);
     let inputs = |step: u32| inputs.offset(2 * R::STEP_INPUTS * step);
@@ -75,17 +126,11 @@ pub fn up<R: Reader, const ORDERED: bool>(params: &Params) {
         quick::sum(stream, start, |step, stage| quick::multiply::<R>(matrix, step, stage, inputs(step)));
     }
     block::sync();
-    if warp != 0 {
-        return;
-    }
-
-    let sum = if ORDERED { segments(half).total::<R>(matrix, row) } else { quick::total(half * SHARES, SHARES, row) };
-    let projected = fma(sum, row_scale, R::Format::unpack(bias)[0]).to_bits();
-    let lanes = if params.interleaved != 0 { [2 * row, 2 * row + 1] } else { [row, STRIP_ROWS + row] };
-    let [gate, up] = lanes.map(|lane| f32::from_bits(warp::shuffle(projected, lane)));
-    if half == 0 {
-        let place = params.gated.offset(choice as u64 * width as u64).offset(first_output + row);
-        place.store(R::Format::pack(params.gate.apply(gate, up) * token_factor, 0.0) as u16);
+    if warp == 0 {
+        let (half, row) = (warp::lane() / STRIP_ROWS, warp::lane() % STRIP_ROWS);
+        let sum =
+            if ORDERED { segments(half).total::<R>(matrix, row) } else { quick::total(half * SHARES, SHARES, row) };
+        outputs.store::<R::Format>(params, sum, token_factor);
     }
 }
 

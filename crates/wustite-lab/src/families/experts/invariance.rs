@@ -14,6 +14,7 @@ pub fn gates() -> Vec<Gate> {
     let layers = Gate::device("experts/invariant-layers", layers);
     vec![
         Gate::device("experts/invariant-sums", sums).kernels_only().both_sets(),
+        Gate::device("experts/invariant-rounded", rounded).hopper_only(),
         layers.in_graph().large_only(),
         layers,
         Gate::device("experts/invariant-models", models).large_only(),
@@ -64,6 +65,11 @@ fn compare_sums(lab: &mut Lab, layer: Layer, shows_default: bool) -> Result<()> 
         ensure!(!shows_default || run(false, DIRECT)? != grouped, "the default order has the same bits");
         let seen = grouped.iter().filter(|y| y.is_finite() && **y != 0.0).count();
         ensure!(2 * seen > hidden, "only {seen} outputs have lower bits");
+        if layer.norm.is_some() {
+            // By default, a plan for so many shares a token's squares among fewer threads.
+            let roomy = in_steps(lab, &fixture, &logits, true, (1000, GROUPED))?;
+            lab.check_equal("lower bits in a large plan", &roomy, &grouped)?;
+        }
         lab.check_equal("lower bits", &direct, &grouped)
     })
 }
@@ -78,6 +84,25 @@ fn sums(lab: &mut Lab) -> Result<()> {
         }
     }
     compare_sums(lab, Layer { norm: Some(1.0), ..layer(DType::BF16, [1856, 64]) }, false)
+}
+
+/// FP8 by FP8: every kernel, a last brick of one panel, more bricks than a product has columns, a gated row that its
+/// threads read twice, and more slots than a block rounds at once.
+fn rounded(lab: &mut Lab) -> Result<()> {
+    let layer = |dtype, [hidden, width]: [usize; 2], top_k| Layer {
+        scheme: SCHEMES[1],
+        quantize: true,
+        ..Layer::plain(dtype, [1, hidden, width], top_k, top_k)
+    };
+    for (dtype, norm) in [DType::BF16, DType::F16].into_iter().flat_map(|dtype| [(dtype, None), (dtype, Some(1.0))]) {
+        compare_sums(lab, Layer { norm, ..layer(dtype, lab.sized([192, 192], [2368, 1216]), 1) }, true)?;
+    }
+    let deep =
+        Layer { norm: Some(0.0), scheme: SCHEMES[5], ..layer(DType::BF16, lab.sized([4160, 64], [16384, 1088]), 1) };
+    compare_sums(lab, deep, false)?;
+    let many = Layer { shared: 1, mapped: true, ..layer(DType::BF16, [64, 192], 16) };
+    let plans = [(1, GROUPED), (1, DIRECT)];
+    [many, Layer { mapped: false, ..many }].into_iter().try_for_each(|layer| compare_plans(lab, layer, &plans, false))
 }
 
 /// Each of `plans` gives the bits of the first, which are right. Without the option, the last does not.

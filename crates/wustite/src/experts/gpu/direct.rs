@@ -3,10 +3,11 @@
 use std::fmt;
 
 use wustite_kernels::common::bricks::STRIP_ROWS;
-use wustite_kernels::experts::direct::{Params, WARPS, shared_bytes};
+use wustite_kernels::experts::direct::{Params, WARPS, rounded, shared_bytes};
 
-use super::{Buffer, allocate, lend, status_for};
+use super::{Buffer, allocate, grouped, lend, status_for};
 use crate::experts::{ExpertsSpec, Run};
+use crate::kernel_table::find;
 use crate::runtime::Function;
 use crate::{DType, Device, Result, Scope, Tensor};
 
@@ -14,6 +15,7 @@ pub(in crate::experts) struct Direct {
     up: Function<Params>,
     down: Function<Params>,
     stages: [u32; 2],
+    pub(super) quantizes: bool,
     gated: Tensor,
     verdict: Tensor,
 }
@@ -33,22 +35,40 @@ impl Direct {
         [first.max((2 * up.inputs).div_ceil(WARPS * up.step_bytes())), second]
     }
 
-    fn shared_bytes(spec: &ExpertsSpec) -> [u32; 2] {
-        shared_bytes(&spec.matrices(), Self::stages(spec), spec.slots() as u32, spec.batch_invariant)
+    /// It does so only to keep a grouped plan's bits.
+    fn quantizes(spec: &ExpertsSpec, device: &Device) -> bool {
+        spec.batch_invariant && grouped::quantizes(spec, device)
+    }
+
+    fn shared_bytes(spec: &ExpertsSpec, device: &Device) -> [u32; 2] {
+        let (matrices, stages, slots) = (&spec.matrices(), Self::stages(spec), spec.slots() as u32);
+        match Self::quantizes(spec, device) {
+            true => rounded::shared_bytes(matrices, stages, slots),
+            false => shared_bytes(matrices, stages, slots, spec.batch_invariant),
+        }
     }
 
     /// Only the ordered sums of a very large layer in FP8 may not.
     pub(super) fn fits(spec: &ExpertsSpec, device: &Device) -> bool {
-        Self::shared_bytes(spec).iter().all(|&bytes| bytes <= device.info().shared_memory)
+        Self::shared_bytes(spec, device).iter().all(|&bytes| bytes <= device.info().shared_memory)
     }
 
     pub(super) fn plan(spec: &ExpertsSpec, device: &Device) -> Result<Self> {
-        let (kernels, bytes, [gated, verdict]) = (spec.kernels()?, Self::shared_bytes(spec), Self::buffers(spec));
-        let [up, down] = if spec.batch_invariant { kernels.ordered } else { kernels.direct };
+        let (bytes, [gated, verdict]) = (Self::shared_bytes(spec, device), Self::buffers(spec));
+        let quantizes = Self::quantizes(spec, device);
+        let [up, down] = if quantizes {
+            let [plain, normed, down] = *find(rounded::KERNELS, spec.dtype.format()?)?;
+            [if spec.epsilon.is_some() { normed } else { plain }, down]
+        } else if spec.batch_invariant {
+            spec.kernels()?.ordered
+        } else {
+            spec.kernels()?.direct
+        };
         Ok(Self {
             up: device.function(up, bytes[0])?,
             down: device.function(down, bytes[1])?,
             stages: Self::stages(spec),
+            quantizes,
             gated: allocate(device, gated)?,
             verdict: allocate(device, verdict)?,
         })
@@ -72,7 +92,7 @@ impl Direct {
             scale: spec.scale,
             accumulate: spec.accumulate.into(),
             stages: self.stages[0],
-            padding: 0,
+            inverse_width: (spec.hidden as f32).recip(),
         };
         let down = Params {
             matrix: weights.down.fill(scope, down)?,

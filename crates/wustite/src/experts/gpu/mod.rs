@@ -70,7 +70,10 @@ impl Pipeline {
     }
 
     pub fn quantizes(&self) -> bool {
-        matches!(self, Self::Grouped(grouped) if grouped.quantizes())
+        match self {
+            Self::Direct(direct) => direct.quantizes,
+            Self::Grouped(grouped) => grouped.quantizes(),
+        }
     }
 
     pub fn run(&self, spec: &ExpertsSpec, scope: &mut Scope<'_>, run: &Run<'_>) -> Result<()> {
