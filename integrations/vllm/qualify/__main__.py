@@ -29,8 +29,8 @@ PROMPT_LENGTHS = (1, 17, 100, 300, 45)
 RATIO_LIMIT = 1.25
 # Rounding can give a token another expert, which moves its row by less than this. An unrelated row is 1.4 away.
 ROW_LIMIT = 0.5
-# For one layer. With many rows, FP8 weights have their inputs rounded to FP8 before each of two products.
-LAYER_LIMIT, FP8_LAYER_LIMIT = 0.02, 0.1
+# For one layer. With many rows, FP8 weights have the input of its second product rounded to FP8.
+LAYER_LIMIT, FP8_LAYER_LIMIT = 0.02, 1 / 16
 
 DENSE = ("attention", "linear", "norm")
 DECODE_GRAPHS = {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}}

@@ -76,13 +76,18 @@ class Inputs:
     attended: Tensor | None
 
 
-def expected(reference: Any, dtype: torch.dtype) -> tuple[list[Inputs], dict[str, Tensor]]:
+def expected(reference: Any) -> tuple[list[Inputs], dict[str, Tensor]]:
     """Each block's inputs, and what transformers' layers make of them."""
     config, generator = reference.config.get_text_config(), torch.Generator().manual_seed(0)
     blocks = next(module for name, module in reference.named_modules() if name.endswith("model.layers"))
+
+    def rows_of(*shape: int) -> Tensor:
+        """FP8 holds them exactly. A delta layer would magnify their rounding enough to hide a fault."""
+        return torch.randn(shape, generator=generator).to(torch.float8_e4m3fn).float()
+
     inputs, found = [], {}
     for index, block in enumerate(blocks):
-        x, attended = torch.randn(4 * _TOKENS, config.hidden_size, generator=generator).to(dtype).float(), None
+        x, attended = rows_of(4 * _TOKENS, config.hidden_size), None
         if router := getattr(block.mlp, "gate", None) or getattr(block.mlp, "router", None):
             scores = torch.nn.functional.linear(x, router.weight, getattr(router, "bias", None))
             best = scores.topk(config.num_experts_per_tok + 1).values
@@ -96,7 +101,7 @@ def expected(reference: Any, dtype: torch.dtype) -> tuple[list[Inputs], dict[str
             found[f"{index}.delta"] = torch.cat([rows[:-1] for rows in whole] + [rows[-1:] for rows in whole])
         else:
             attention = block.self_attn
-            attended = torch.randn(_TOKENS, attention.o_proj.in_features, generator=generator).to(dtype).float()
+            attended = rows_of(_TOKENS, attention.o_proj.in_features)
             found |= {f"{index}.{part}": getattr(attention, f"{part}_proj")(x) for part in "qkv"}
             found[f"{index}.o"] = attention.o_proj(attended)
         inputs.append(Inputs(x, attended))
@@ -158,7 +163,7 @@ def errors(checkpoint: Path, reference: Any, ranks: int = 1, **settings: Any) ->
     shares = []
     for rank in range(ranks):
         with loaded(checkpoint, rank, ranks, **settings) as (model, config):
-            inputs, exact = expected(reference, config.model_config.dtype)
+            inputs, exact = expected(reference)
             shares.append(results(model, config, inputs, rank, ranks))
     return {
         name: float(((sum(share[name] for share in shares) - rows).norm(dim=1) / rows.norm(dim=1)).max())

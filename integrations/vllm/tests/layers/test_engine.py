@@ -29,6 +29,10 @@ def check(written: Written, name: str, parts: tuple[str, ...], graphs: str, **se
         assert errors.max() < LIMIT
         assert (Graph.replays > replays) == (graphs != "NONE")
         assert not usage.faults(engine.worker(llm), parts)
+        for layer in engine.worker(llm).get_model().modules():
+            if type(layer).__name__ == "WustiteGatedDeltaNet":
+                assert layer.kv_cache[1].shape[2] > layer.head_v_dim, "its pool has no room for a journal"
+                assert not layer.clears_padding
 
 
 # CI has time for this engine under one release.

@@ -9,6 +9,7 @@ from typing import Any
 import pytest
 import torch
 from qualify import checkpoints, ranks
+from vllm.config import KVTransferConfig
 
 import wustite_vllm
 from wustite_vllm.layers import classes, delta_steps
@@ -130,3 +131,13 @@ def test_experts_that_the_library_refuses_are_untouched(written: Written, tmp_pa
         runner = model.model.layers[1].mlp.experts
         assert type(runner.routed_experts.quant_method).__name__ == "UnquantizedFusedMoEMethod"
         assert runner.shared_experts is not None
+
+
+@pytest.mark.slow
+def test_delta_layers_suit_what_is_not_ours(written: Written, monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setattr("wustite_vllm.layers.experts.adopt", lambda _: None)
+    connector = {"kv_transfer_config": KVTransferConfig(kv_connector="ExampleConnector", kv_role="kv_both")}
+    with ranks.loaded(written("hybrid")[0], **connector) as (model, config):
+        layer = next(each for each in model.modules() if type(each).__name__ == "WustiteGatedDeltaNet")
+        assert layer.clears_padding
+        assert model.get_mamba_state_shape_from_config(config)[1] == (4, layer.head_v_dim, layer.head_k_dim)

@@ -4,7 +4,10 @@ import bisect
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 from itertools import takewhile
+from operator import itemgetter
 from typing import Generic, TypeVar
+
+from torch import Tensor
 
 from wustite_vllm.layers.model import refusals
 
@@ -23,11 +26,13 @@ class Classes(Generic[Plan]):
         self._sizes = sizes[: len(self._plans)]
         self.largest = max(self._sizes, default=0)
 
-    def pieces(self, rows: int) -> Iterator[tuple[Plan, slice]]:
-        """Covers the rows of a batch."""
+    def pieces(self, rows: int) -> Iterator[tuple[Plan, Callable[[Tensor], Tensor]]]:
+        """Covers the rows of a batch. Each plan comes with what takes its rows from a tensor."""
         for start in range(0, rows, self.largest):
             count = min(rows - start, self.largest)
-            yield self._plans[bisect.bisect_left(self._sizes, count)], slice(start, start + count)
+            # A view costs the host as much as the launch does.
+            own = (lambda whole: whole) if count == rows else itemgetter(slice(start, start + count))
+            yield self._plans[bisect.bisect_left(self._sizes, count)], own
 
 
 _planned: "weakref.WeakValueDictionary[Hashable, Classes[object]]" = weakref.WeakValueDictionary()

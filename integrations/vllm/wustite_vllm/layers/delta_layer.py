@@ -13,10 +13,15 @@ from wustite_vllm.layers.delta_steps import DeltaBackend, Prompts
 
 
 class WustiteGatedDeltaNet(QwenGatedDeltaNetAttention):
-    """A loaded layer becomes one of these. Its weights and its pools stay as vLLM made them."""
+    """A loaded layer becomes one of these. Its weights stay as vLLM made them, and vLLM makes its pools."""
 
     prompts: Prompts
     usage: ledger.Usage
+    clears_padding: bool
+
+    def get_state_shape(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        history, _ = super().get_state_shape()
+        return history, self.prompts.state_shape
 
     def get_attn_backend(self) -> type[DeltaBackend]:
         return DeltaBackend
@@ -44,15 +49,15 @@ class WustiteGatedDeltaNet(QwenGatedDeltaNetAttention):
     def _forward_core(self, mixed_qkv: Tensor, b: Tensor, a: Tensor, core_attn_out: Tensor) -> None:
         """Unlike vLLM's, it is given the gate's columns after the values, and applies the gated norm."""
         step, out = (get_forward_context().attn_metadata or {}).get(self.prefix), core_attn_out
-        # No request writes the rows of padding, and a NaN there would spoil a scale that vLLM takes over all rows.
-        if (written := step.sure_tokens if step else 0) < len(out):
-            out[written:].zero_()
         if step is None:
+            out.zero_()
             return
+        if self.clears_padding and step.sure_tokens < len(out):
+            out[step.sure_tokens :].zero_()
         history, states = self.kv_cache
         self.usage.calls += 1
         self.usage.addresses.update(history=history.data_ptr(), states=states.data_ptr())
         qkv, z = mixed_qkv.split([history.shape[-1], out.shape[-1]], dim=1)
         weights = (self.conv1d.weight.data.flatten(1), self.A_log.data, self.dt_bias.data, self.norm.weight.data)
-        for plan in [step.decode] if step.decode else self.prompts.turns(step):
+        for plan in step.plans(self):
             plan.run(qkv, z, a, b, *weights, states, history, out=out)

@@ -75,8 +75,8 @@ class WustiteMoEMethod(methods.Adopted, FusedMoEMethodBase):
         x, y = aligned(x), x.new_empty(x.shape)
         gate_up, down = self._matrices
         for plan, rows in self._plans.pieces(len(x)):
-            own = {name: choice[rows] for name, choice in choices.items()}
-            plan.run(x[rows], gate_up, down, out=y[rows], **own, **self._constants)
+            own = {name: rows(choice) for name, choice in choices.items()}
+            plan.run(rows(x), gate_up, down, out=rows(y), **own, **self._constants)
         return y
 
 

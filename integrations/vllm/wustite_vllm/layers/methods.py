@@ -4,6 +4,8 @@ from typing import Any, NoReturn
 
 from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
 
+from wustite_vllm.layers.model import kind
+
 
 class Adopted:
     """Goes before one of vLLM's method classes, for a layer whose weights are already loaded and final."""
@@ -26,6 +28,11 @@ class Absorbed(Adopted, QuantizeMethodBase):
 
     def apply(self, layer: Any, *_: Any, **__: Any) -> NoReturn:
         raise RuntimeError(f"Wustite has fused {layer.prefix} into its experts, so it cannot run alone")
+
+
+def is_ours_or_plain(layer: Any) -> bool:
+    """Whether vLLM has no reason to quantise a linear layer's input."""
+    return isinstance(layer.quant_method, Adopted) or kind(layer.quant_method) == "UnquantizedLinearMethod"
 
 
 def replace(layer: Any, method: Adopted) -> None:

@@ -78,15 +78,10 @@ def _check(model: Model, block: Any, norm: Any) -> None:
     require(model.vllm_config.parallel_config.tensor_parallel_size == 1, "vLLM may fuse it with an all-reduce")
     products = [layer for layer in block.modules() if isinstance(layer, LinearBase)]
     require(
-        all(isinstance(layer.quant_method, methods.Adopted) or _is_inert(layer) for layer in products)
+        all(map(methods.is_ours_or_plain, products))
         and any(isinstance(layer.quant_method, methods.Adopted) for layer in products),
         "the products beside it are vLLM's",
     )
-
-
-def _is_inert(layer: Any) -> bool:
-    """vLLM fuses nothing into the norm before such a layer."""
-    return kind(layer.quant_method) == "UnquantizedLinearMethod"
 
 
 def _norm(x: Tensor, total: Tensor | None, weight: Tensor, epsilon: float, offset: float, out: Tensor) -> None:

@@ -51,6 +51,9 @@ class Product:
 
     def __call__(self, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
         """``weight`` is vLLM's own tensor, unless the matrix is packed."""
+        # The head is outside the graphs, so the dispatcher's time would be spent in every step.
+        if x.ndim == 2 and not torch.compiler.is_compiling():
+            return self.run(x, weight, bias)
         y: Tensor = torch.ops.wustite_vllm.linear(x, self._handle, weight, bias, self.outputs)
         return y
 
@@ -66,7 +69,7 @@ class Product:
         assert matrix is not None
         x, y = aligned(x), x.new_empty(len(x), self.outputs)
         for plan, rows in self._classes.pieces(len(x)):
-            plan.run(x[rows], matrix, bias=bias, out=y[rows])
+            plan.run(rows(x), matrix, bias=bias, out=rows(y))
         return y
 
 
