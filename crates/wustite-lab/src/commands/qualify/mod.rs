@@ -37,7 +37,7 @@ pub struct Args {
     #[arg(long, value_name = "DIR")]
     pub vllm_caches: Option<PathBuf>,
     /// How long one family may take under one sanitizer before it counts as failed.
-    #[arg(long, value_name = "SECONDS", default_value_t = 90)]
+    #[arg(long, value_name = "SECONDS", default_value_t = 300)]
     pub sanitizer_limit: u32,
     /// Name the parts without running them.
     #[arg(long)]

@@ -1,6 +1,6 @@
 //! The sanitizer matrix: each family's device gates, in each kernel set, under each of Compute Sanitizer's tools.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Instant;
@@ -13,7 +13,8 @@ use crate::evidence::{CommandResult, Record, Results, first_line};
 use crate::families;
 use crate::harness::{Level, Outcome, Target, coverage};
 
-const TOOLS: [&str; 4] = ["memcheck", "synccheck", "initcheck", "racecheck"];
+/// The slowest first, so that its cells start first.
+const TOOLS: [&str; 4] = ["racecheck", "memcheck", "synccheck", "initcheck"];
 /// Gates with this in their name run another vendor's kernels. What the tools say of those is recorded, not judged.
 const VENDOR: &str = "cublaslt";
 const SHOWN_LINES: usize = 12;
@@ -82,19 +83,23 @@ pub fn run(args: &Args, level: Level, subjects: &[String], keeper: &mut Keeper<'
     let mut gates = families::gates();
     gates.retain(|gate| gate.level_on(Target::Gpu, false) == Some(Level::Device) && !gate.name.contains(VENDOR));
     let families: BTreeSet<_> = gates.iter().map(|gate| gate.family()).collect();
+    let jobs_of = |subject| -> Vec<_> {
+        match subject {
+            VENDOR => TOOLS.map(|tool| (tool, targets[0], VENDOR)).into(),
+            tool => targets.iter().flat_map(|&on| families.iter().map(move |&family| (tool, on, family))).collect(),
+        }
+    };
+    // All in one queue, or each tool would wait for its slowest family.
+    let jobs = subjects.iter().flat_map(|subject| jobs_of(subject.as_str())).enumerate().par_bridge();
+    let cells = jobs.map(|(index, (tool, target, family))| {
+        Ok((index, run_cell(&sanitizer, args.sanitizer_limit, tool, target, family)?))
+    });
+    let mut cells = cells.collect::<Result<BTreeMap<_, _>>>()?.into_values();
     for subject in subjects {
         let mut record = Record::begin(level, subject, true)?;
         record.tools.insert("compute-sanitizer".to_owned(), version.clone());
         record.method = "Each family's small device gates, in a process of their own, with no suppressions.".to_owned();
-        let cells: Vec<_> = match subject.as_str() {
-            VENDOR => TOOLS.map(|tool| (tool, targets[0], VENDOR)).into(),
-            tool => targets.iter().flat_map(|&on| families.iter().map(move |&family| (tool, on, family))).collect(),
-        };
-        let cells = cells
-            .into_par_iter()
-            .with_max_len(1)
-            .map(|(tool, target, family)| run_cell(&sanitizer, args.sanitizer_limit, tool, target, family));
-        let cells = cells.collect::<Result<Vec<_>>>()?;
+        let cells: Vec<_> = cells.by_ref().take(jobs_of(subject).len()).collect();
         record.commands = cells.iter().map(|cell| cell.command.clone()).collect();
         if subject == VENDOR {
             let figures = TOOLS.iter().zip(&cells).map(|(&tool, cell)| (tool.to_owned(), cell.summary.as_str().into()));
