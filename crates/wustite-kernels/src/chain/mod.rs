@@ -16,7 +16,7 @@ mod warps;
 
 pub use single::extra_bytes as single_bytes;
 use wustite_simt::tma::MapRef;
-use wustite_simt::{Shared, block, grid, warp};
+use wustite_simt::{Shared, block, grid};
 
 use crate::common::bricks::Bricks;
 use crate::common::rounding;
@@ -66,10 +66,7 @@ fn gemm<C: Chain>(all: &Params, maps: MapRef) {
         let stage = ring.take();
         stage.wait_full();
         chain.add_stage::<false>(tiling, stage);
-        warp::sync();
-        if warp::lane() == 0 {
-            stage.empty().arrive(1);
-        }
+        stage.empty().arrive(1);
     }
     epilogue::finish(&epilogue, &chain, residual);
 }

@@ -19,7 +19,7 @@ pub(super) fn produce<C: Chain>(params: &Params, patch: Patch, weights: MapRef) 
         tokens.prefetch();
     }
     if lane < tiling.stages {
-        ring.slot(lane).init(1, WARPS);
+        ring.slot(lane).init(1, 32 * WARPS);
     }
     warp::sync();
     block::barrier_arrive(2, 32 * (WARPS + 1));

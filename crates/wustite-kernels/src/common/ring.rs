@@ -96,6 +96,9 @@ impl Slot {
     }
 
     /// Sets the arrivals that fill the slot, and those that empty it. One thread calls this, before a block barrier.
+    ///
+    /// Every thread that loads or stores in a slot arrives for itself. One lane could do so after a warp sync, but
+    /// racecheck does not follow an order through two barriers.
     #[inline(always)]
     pub fn init(self, producers: u32, consumers: u32) {
         self.full().init(producers);

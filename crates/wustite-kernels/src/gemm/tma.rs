@@ -31,10 +31,7 @@ pub fn gemm<P: Product, const PLUS_ONE: bool>(params: &Params, maps: MapRef) {
         let stage = ring.take();
         stage.wait_full();
         product.add_stage::<PLUS_ONE>(tiling, stage);
-        warp::sync();
-        if warp::lane() == 0 {
-            stage.empty().arrive(1);
-        }
+        stage.empty().arrive(1);
     }
     epilogue.finish(&product, residual);
 }
@@ -80,7 +77,7 @@ impl Producer<'_> {
             self.tokens.prefetch();
         }
         if lane < stages {
-            ring.slot(lane).init(1, WARPS);
+            ring.slot(lane).init(1, 32 * WARPS);
         }
         warp::sync();
         block::barrier_arrive(2, 32 * (WARPS + 1));

@@ -75,7 +75,7 @@ impl Layout {
         let (index, warp) = (block::thread() % 32, block::thread() / 32);
         const { assert!(2 * MAX_SLOTS <= 32, "a lane sets up one slot") };
         if warp == 1 && index < 2 * self.weight_slots {
-            self.weight_ring(0).slot(index).init(1, WARPS_IN_GROUP);
+            self.weight_ring(0).slot(index).init(1, 32 * WARPS_IN_GROUP);
         }
         if warp == 2 && index < self.token_rings * self.token_slots {
             let readers = (3 - self.token_rings) * self.cluster;
@@ -95,7 +95,7 @@ impl Layout {
     pub(super) fn init_gathered_barriers(&self, gatherers: u32) {
         let (index, warp) = (block::thread() % 32, block::thread() / 32);
         if warp == 1 && index < 2 * self.weight_slots {
-            self.weight_ring(0).slot(index).init(1, WARPS_IN_GROUP);
+            self.weight_ring(0).slot(index).init(1, 32 * WARPS_IN_GROUP);
         }
         if warp == 2 && index < self.token_slots {
             self.gathered_ring(0).slot(index).init(gatherers, 2 * WARPS_IN_GROUP);

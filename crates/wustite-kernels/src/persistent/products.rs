@@ -72,9 +72,7 @@ impl Feed {
 
     #[inline(always)]
     fn free_weights(&self, slot: Slot) {
-        if warp::lane() == 0 {
-            slot.empty().arrive(1);
-        }
+        slot.empty().arrive(1);
     }
 
     /// Every block of the cluster writes to the slot, so each is told.

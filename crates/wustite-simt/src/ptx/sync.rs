@@ -27,6 +27,7 @@ intrinsics! {
     fn grid_size() -> u32 = "llvm.nvvm.read.ptx.sreg.nctaid.x"();
     fn sync_threads() = "llvm.nvvm.barrier.cta.sync.aligned.all"(0 => u32);
     fn barrier_sync(id: u32, threads: u32) = "llvm.nvvm.barrier.cta.sync.aligned.count"(id => u32, threads => u32);
+    fn barrier_meet(id: u32, threads: u32) = "llvm.nvvm.barrier.cta.sync.count"(id => u32, threads => u32);
     fn barrier_arrive(id: u32, threads: u32) = "llvm.nvvm.barrier.cta.arrive.aligned.count"(id => u32, threads => u32);
     fn cluster_arrive() = "llvm.nvvm.barrier.cluster.arrive.relaxed.aligned"();
     fn cluster_wait() = "llvm.nvvm.barrier.cluster.wait.aligned"();

@@ -15,7 +15,8 @@ use crate::attention::softmax::{Softmax, rescale};
 use crate::attention::work::Piece;
 use crate::common::ring::Slot;
 
-/// Named barriers: the mailbox has a message, and it has been read.
+/// Named barriers: the mailbox has a message, and it has been read. Both sides wait at both, since racecheck sees no order
+/// in a mere arrival. The reader is there first anyway.
 const SENT: u32 = 1;
 const READ: u32 = 2;
 
@@ -36,28 +37,24 @@ impl Mailbox {
 
     #[inline(always)]
     fn send(self, words: &[[u32; 4]], factors: [f32; 2]) {
-        block::barrier_sync(READ, 256);
+        block::barrier_meet(READ, 256);
         words.iter().enumerate().for_each(|(step, &four)| self.words.offset(128 * step as u32).store(four));
         self.factors.store(factors);
-        block::barrier_arrive(SENT, 256);
+        block::barrier_meet(SENT, 256);
     }
 
     #[inline(always)]
     fn receive(self, words: &mut [[u32; 4]]) -> [f32; 2] {
-        block::barrier_sync(SENT, 256);
+        block::barrier_meet(READ, 256);
+        block::barrier_meet(SENT, 256);
         words.iter_mut().enumerate().for_each(|(step, four)| *four = self.words.offset(128 * step as u32).load());
-        let factors = self.factors.load();
-        block::barrier_arrive(READ, 256);
-        factors
+        self.factors.load()
     }
 }
 
 #[inline(always)]
 pub fn consume<S: Layout>(params: &Params, extras: &S::Extras, warp: u32) {
     let mut rings = Rings::<S>::new();
-    if warp >= 4 {
-        block::barrier_arrive(READ, 256);
-    }
     loop {
         let (queries, record) = rings.take_queries();
         queries.wait_full();
@@ -69,9 +66,6 @@ pub fn consume<S: Layout>(params: &Params, extras: &S::Extras, warp: u32) {
         if warp::any(piece.next == 0) {
             break;
         }
-    }
-    if warp < 4 {
-        block::barrier_sync(READ, 256);
     }
 }
 

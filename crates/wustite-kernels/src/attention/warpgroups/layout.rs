@@ -19,8 +19,7 @@ use crate::common::ring::{BARRIER_BYTES, Ring, Slot};
 pub const PRODUCERS: u32 = 128;
 /// One thread of each frees a block, which only `wgmma` reads.
 const CONSUMER_WARPS: u32 = 8;
-/// Each frees a query slot, since each reads the piece there. One lane could do it after a warp sync, but ptxas drops
-/// that sync from converged code, and racecheck then reports the other lanes' reads.
+/// Each frees a query slot, since each reads the piece there.
 const CONSUMERS: u32 = 32 * CONSUMER_WARPS;
 
 /// Two words, used in turn, for the producing warps to agree on the piece that was drawn.

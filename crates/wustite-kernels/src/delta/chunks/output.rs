@@ -9,7 +9,7 @@ use wustite_simt::math::{fma, opaque, rsqrt};
 use wustite_simt::{Accumulator, F16, Half, LINE_BYTES, N, Shared, copy, keep_rolled, mma, warp};
 
 use super::fresh_lane;
-use super::scan::{norm, parked_gates, read_record, recalled, release, stages};
+use super::scan::{arrive_in_two, norm, parked_gates, read_record, recalled, stages};
 use crate::common::ring::Slot;
 use crate::delta::gates::quick_silu;
 use crate::delta::params::{Matrix, Params};
@@ -40,10 +40,7 @@ pub fn hand_over(slot: Slot, recalled: &Accumulator<N<CHUNK>>, warp: u32) {
             at.cast::<u32>().offset(lane % 4).store(F16::pack(sums[2 * half], sums[2 * half + 1]));
         }
     }
-    warp::sync();
-    if warp::lane() == 0 {
-        slot.full().arrive(1);
-    }
+    arrive_in_two(slot.full());
 }
 
 #[inline(always)]
@@ -88,7 +85,7 @@ pub fn write<H: Half>(params: &Params, warp: u32) {
         let stage = stages.take();
         stage.wait_full();
         let (request, head) = read_record(stage);
-        release(stage);
+        stage.empty().arrive(1);
         if request.tokens == 0 {
             return;
         }
@@ -125,7 +122,7 @@ pub fn write<H: Half>(params: &Params, warp: u32) {
             }
             let recalled = load_recalled(slot, octet);
             if half == 1 {
-                release(slot);
+                slot.empty().arrive(1);
             }
             let out = if params.is_fused() {
                 normed_and_gated::<H>(params, recalled, z)

@@ -3,6 +3,8 @@
 //! One warp draws heads, longest request first, and copies their chunks into a ring. Two warpgroups keep half of the
 //! state each, in `update`. A third turns what they recall into the output, in `output`.
 
+use wustite_simt::math::opaque;
+use wustite_simt::mbarrier::Barrier;
 use wustite_simt::{Bf16, F16, Half, Shared, block, grid, keep_rolled, kernel, tma, warp, wgmma};
 
 use super::{KEY_HEAD_BYTES, VALUE_HEAD_BYTES, output, prepared_keys, prepared_values, ready, update};
@@ -61,13 +63,11 @@ fn publish(stage: Slot, request: Request, head: u32) {
     stage.full().arrive(1);
 }
 
-/// Counts a warp as done with a slot.
+/// Each lane arrives. With one instruction for them all, ptxas spills in `update`.
 #[inline(always)]
-pub(super) fn release(slot: Slot) {
+pub(super) fn arrive_in_two(barrier: Barrier) {
     warp::sync();
-    if warp::lane() == 0 {
-        slot.empty().arrive(1);
-    }
+    if warp::lane() == 0 { barrier.arrive(1) } else { barrier.arrive(opaque(1)) }
 }
 
 #[inline(always)]
@@ -126,8 +126,8 @@ fn scan<H: Half>(params: &Params) {
     grid::run_beside_previous();
     grid::launch_dependents();
     if block::thread() == 0 {
-        (0..STAGES).for_each(|index| stages().slot(index).init(1, update::WARPS + output::WARPS));
-        recalled().peek().init(update::WARPS, output::WARPS);
+        (0..STAGES).for_each(|index| stages().slot(index).init(1, 32 * (update::WARPS + output::WARPS)));
+        recalled().peek().init(32 * update::WARPS, 32 * output::WARPS);
     }
     if params.is_fused() && block::thread() < DIM {
         norm().offset(block::thread()).store(params.norm.get::<H>(block::thread()));

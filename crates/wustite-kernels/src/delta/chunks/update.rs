@@ -6,7 +6,7 @@
 use wustite_simt::math::fma;
 use wustite_simt::{Accumulator, Columns, F16, Fragment, Global, Half, N, Shared, block, keep_rolled, warp, wgmma};
 
-use super::scan::{read_record, recalled, release, stages};
+use super::scan::{arrive_in_two, read_record, recalled, stages};
 use super::{DECAYS, KEY_HEAD_BYTES, KEYS, MIXER, QUERIES, SOLVER, Square, Tokens, VALUES, fresh_lane, output};
 use crate::common::ring::Slot;
 use crate::delta::params::Params;
@@ -161,14 +161,19 @@ pub fn update(params: &Params, warp: u32) {
             return;
         }
         let mut state = load_state(params, request.source, head, warp);
-        for _ in 0..request.tokens.div_ceil(CHUNK) {
+        let (request, head) = loop {
             keep_rolled();
             let stage = stages.take();
             stage.wait_full();
             let recalled = take_chunk(&mut state, stage, warp);
-            release(stage);
+            // Read again, so that it takes no registers in the products.
+            let (left, head) = read_record(stage);
+            arrive_in_two(stage.empty());
             output::hand_over(outputs.take(), &recalled, warp);
-        }
+            if left.tokens <= CHUNK {
+                break (left, head);
+            }
+        };
         let corner = corner(warp);
         for tile in 0..N::<DIM>::TILES {
             for half in 0..2 {

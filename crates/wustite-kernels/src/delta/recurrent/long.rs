@@ -52,7 +52,7 @@ fn gates(position: u32) -> Shared<[f32; 2]> {
 
 #[inline(always)]
 fn sync() {
-    block::barrier_sync(BARRIER, THREADS);
+    block::barrier_meet(BARRIER, THREADS);
 }
 
 #[inline(always)]

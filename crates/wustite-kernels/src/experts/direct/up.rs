@@ -16,8 +16,9 @@ use crate::experts::norm;
 use crate::experts::select::SKIPPED;
 
 const SHARES: u32 = WARPS / 2;
-/// The threads that bring the token, and their barrier.
+/// The threads that bring the token.
 const BRINGERS: u32 = 32 * norm::WARPS;
+/// The norm's. The warp that routes waits there too, or racecheck would lose count of the block's later barriers.
 const BARRIER: u32 = 1;
 
 const _: () = assert!(BRINGERS + 32 == THREADS, "one warp routes");
@@ -101,6 +102,9 @@ pub fn up<R: Reader, const ORDERED: bool>(params: &Params) {
     let token_factor = if ORDERED { 1.0 } else { R::TOKEN_FACTOR };
     if warp == 0 {
         route(params, token, slot);
+        if !params.norm.weight.is_null() {
+            block::barrier_meet(BARRIER, THREADS);
+        }
     } else {
         bring_token::<R::Format>(params, token, token_factor, inputs.cast());
     }
@@ -157,7 +161,7 @@ fn bring_token<H: Half>(params: &Params, token: u32, token_factor: f32, inputs: 
         let mut own = 0.0;
         for_each_chunk(params, |chunk| own = load(inputs, chunk).add_squares(own));
         squares.offset(block::thread() / 32).store(warp::reduce::<32>(own, |a, b| a + b));
-        block::barrier_sync(BARRIER, BRINGERS);
+        block::barrier_meet(BARRIER, THREADS);
         let factor = params.norm.factor(params.matrix.inputs, |warp| squares.offset(1 + warp).load());
         for_each_chunk(params, |chunk| {
             let (x, gains) = (load(inputs, chunk), load(gains, chunk));

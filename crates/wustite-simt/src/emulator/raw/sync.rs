@@ -80,6 +80,13 @@ pub fn barrier_sync(id: u32, threads: u32) {
     wait_until("barrier", |block| (block.barriers[id as usize].round as u32 != round).then_some(()));
 }
 
+/// [`barrier_sync`] for warps that come from different places in the code, which synccheck refuses of that one if they
+/// are all that is left of the block.
+#[track_caller]
+pub fn barrier_meet(id: u32, threads: u32) {
+    barrier_sync(id, threads);
+}
+
 /// Counts towards barrier `id` without waiting.
 #[track_caller]
 pub fn barrier_arrive(id: u32, threads: u32) {
