@@ -111,9 +111,7 @@ impl Extras {
     /// The parameters for a piece's softmax, whose products lack the keys' scale.
     #[inline(always)]
     pub fn for_softmax<S: Shape>(&self, params: &Params, piece: &Piece) -> Params {
-        let factor = self.scale::<S>(Side::Keys, piece);
-        let scale = if params.cap_scale == 0.0 { params.scale * factor } else { params.scale };
-        Params { scale, cap_scale: if params.cap_scale == 0.0 { 0.0 } else { params.cap_scale * factor }, ..*params }
+        params.with_key_scale(self.scale::<S>(Side::Keys, piece))
     }
 
     /// Hides a tree's other branches, and what the window has passed at each row's depth. The warp has 16 rows from

@@ -137,4 +137,11 @@ impl Params {
         let (token, head) = self.unpack_row(piece, row);
         self.queries.offset(piece.first_token + token, head)
     }
+
+    /// For a softmax whose products lack this factor.
+    #[inline(always)]
+    pub fn with_key_scale(&self, factor: f32) -> Self {
+        let scale = if self.cap_scale == 0.0 { self.scale * factor } else { self.scale };
+        Self { scale, cap_scale: if self.cap_scale == 0.0 { 0.0 } else { self.cap_scale * factor }, ..*self }
+    }
 }

@@ -3,6 +3,8 @@
 use wustite_simt::math::permute_bytes;
 use wustite_simt::{Global, Half};
 
+use super::bricks::power_of_two;
+
 /// What the stored keys, or values, of each head are multiplied by.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
@@ -40,13 +42,23 @@ pub fn round(value: f32) -> u8 {
     if value.is_nan() { 0x7f } else { code as u8 | (value.to_bits() >> 24) as u8 & 0x80 }
 }
 
-/// Two of a word's four codes, exactly, as a pair. The NaN code comes out as 480.
+/// The power of two that [`widen_bits`] leaves a code too small by.
+pub const fn lost_exponent<H: Half>() -> u32 {
+    H::EXPONENT_BIAS - 7
+}
+
+/// Two of a word's four codes as a pair. With its bits at the low end of the wider exponent, a subnormal code is right
+/// too, and only the bias differs. The NaN code comes out as 480 does.
 #[inline(always)]
-pub fn widen<H: Half>(codes: u32, [low, high]: [u32; 2]) -> u32 {
+pub fn widen_bits<H: Half>(codes: u32, [low, high]: [u32; 2]) -> u32 {
     let (signed, shift) = (permute_bytes(codes, 0, 0x8080 + 0x11 * low + 0x1100 * high), H::MANTISSA_BITS - 3);
-    // With its bits at the low end of the wider exponent, a subnormal code is right too, and only the bias differs.
-    let (fields, bias) = (0x8000 | 0x7f << shift, (2 * H::EXPONENT_BIAS - 7) << H::MANTISSA_BITS);
-    H::multiply_pairs(signed << shift & (fields * 0x1_0001), bias * 0x1_0001)
+    signed << shift & ((0x8000 | 0x7f << shift) * 0x1_0001)
+}
+
+/// The same with their exact values.
+#[inline(always)]
+pub fn widen<H: Half>(codes: u32, which: [u32; 2]) -> u32 {
+    H::multiply_pairs(widen_bits::<H>(codes, which), power_of_two::<H>(lost_exponent::<H>()))
 }
 
 #[cfg(test)]

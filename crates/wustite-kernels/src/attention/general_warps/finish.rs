@@ -6,7 +6,7 @@ use wustite_simt::{Accumulator, Columns, Shared, block, warp};
 
 use super::layout::{Layout, Slab, WEIGHTS_START};
 use super::{GeneralParams, Role, WARPS};
-use crate::attention::extras::{Options, Side};
+use crate::attention::extras::Options;
 use crate::attention::merge::{MergeShape, Share, merge};
 use crate::attention::output::{Destination, Weight};
 use crate::attention::softmax::{Softmax, finite};
@@ -84,12 +84,12 @@ pub fn finish<S: Layout>(
     softmax: &Softmax<S>,
     sums: &Accumulator<Slab>,
     role: Role,
-    stage: Slot,
+    (stage, value_scale): (Slot, f32),
 ) {
     let results = Results { weights: Shared::at(WEIGHTS_START), sums: stage.bytes().cast() };
     let warp = role.team * S::MEMBERS + role.member;
     let share = Share { warp, first_row: warp, row_step: WARPS, end_row: piece.rows, first_chunk: 0 };
-    let (ticket, value_scale) = (share.take_ticket::<S>(params, piece), extras.scale::<S>(Side::Values, piece));
+    let ticket = share.take_ticket::<S>(params, piece);
     block::sync();
     results.store(piece, softmax, sums, role);
     block::sync();
@@ -99,7 +99,7 @@ pub fn finish<S: Layout>(
     while row < piece.rows {
         let (weight, factors) = results.weigh::<S>(row, teams);
         let mut to = Destination::of::<S>(params, piece, row, weight, 0, lane == 0);
-        to.factor *= value_scale;
+        to.factor *= value_scale * S::SCALE_FACTOR;
         for turn in 0..S::OUTPUT_CHUNKS / lanes {
             let (chunk, mut sums) = (lane + turn * lanes, [0.0; 8]);
             for team in 0..S::TEAMS {

@@ -7,6 +7,7 @@ use crate::attention::extras::Extras;
 use crate::attention::invariant::segments::Segments;
 use crate::attention::shape::{Fp8, General, Geometry, Invariant, Latent, Shape};
 use crate::attention::warps::NARROW_ROWS;
+use crate::common::e4m3::lost_exponent;
 
 /// The columns of the keys and of the values that one warp takes.
 pub type Slab = N<128>;
@@ -28,6 +29,13 @@ pub trait Layout: Shape<Extras = Extras> + Sized {
     /// The warps in a team.
     const MEMBERS: u32 = Self::ValueSize::VALUE / Slab::VALUE;
     const TEAMS: u32 = WARPS / Self::MEMBERS;
+    /// Whether FP8 codes go to the tensor cores with the wrong bias, which saves a quarter of their widening.
+    const SKIPS_BIAS: bool = Self::FP8 && !Self::INVARIANT;
+    /// The queries and the weights then make up so many powers of two, which keeps the sums well within F32.
+    const GAIN: u32 = if Self::SKIPS_BIAS && lost_exponent::<Self::Query>() > 60 { 60 } else { 0 };
+    /// And the cache's scales make up the rest.
+    const SCALE_FACTOR: f32 =
+        if Self::SKIPS_BIAS { (1u64 << (lost_exponent::<Self::Query>() - Self::GAIN)) as f32 } else { 1.0 };
     /// Within a stage.
     const VALUES_START: u32 = if Self::LATENT { 0 } else { KeyTile::<Self>::BYTES };
     const STAGE_BYTES: u32 = KeyTile::<Self>::BYTES + if Self::LATENT { 0 } else { ValueTile::<Self>::BYTES };

@@ -16,8 +16,8 @@ use wustite_simt::{Accumulator, Size, block};
 
 use self::layout::Layout;
 use self::pipeline::Pipeline;
-use self::products::{accumulate, add_shares, load_queries, score};
-use super::extras::Extras;
+use self::products::{accumulate, add_shares, amplify, load_queries, score};
+use super::extras::{Extras, Side};
 use super::invariant::Carry;
 use super::invariant::segments::Segments;
 use super::params::Params;
@@ -51,6 +51,14 @@ impl Role {
     }
 }
 
+/// Brings what the next piece will wait for into L2: its queries, and the piece after it.
+#[inline(always)]
+fn prefetch(GeneralParams { params, extras }: &GeneralParams, next: &Piece) {
+    let (row, chunk) = (block::thread() / 2, (block::thread() % 2 * 8).min(extras.chunks[Side::Queries as usize] - 1));
+    params.queries.base.offset(params.query_offset(next, row.min(next.rows - 1))).offset(16 * chunk).prefetch();
+    params.workspace.pieces.offset(next.next).prefetch();
+}
+
 #[inline(always)]
 pub(crate) fn attend<S: Layout>(all @ GeneralParams { params, extras }: &GeneralParams) {
     let warp = block::warp() % WARPS;
@@ -60,13 +68,21 @@ pub(crate) fn attend<S: Layout>(all @ GeneralParams { params, extras }: &General
         return;
     }
     let mut queries = load_queries::<S>(all, &piece, role);
+    // Loaded with the queries, and so waited for once.
+    let scales_of = |piece: &Piece| [Side::Keys, Side::Values].map(|side| extras.scale::<S>(side, piece));
+    let mut scales = scales_of(&piece);
     let mut pipeline = Pipeline::<S>::start(all, piece);
     while piece.rows != 0 {
-        let (following, scaled) = (piece.following(&params.workspace), &extras.for_softmax::<S>(params, &piece));
+        let following = piece.following(&params.workspace);
+        let (scaled, value_scale) = (&params.with_key_scale(scales[0] * S::SCALE_FACTOR), scales[1]);
         let first_row = role.first_row::<S>(&piece);
         let narrow = S::TEAMS == 1 || !S::INVARIANT && piece.rows <= NARROW_ROWS;
         let (mut softmax, mut sums) = (Softmax::<S>::new(params, &piece, first_row), Accumulator::zero());
         pin_registers(&mut queries, params, true);
+        amplify::<S>(&mut queries);
+        if S::FP8 && following.rows != 0 {
+            prefetch(all, &following);
+        }
         let mut start = piece.start;
         let last_stage = loop {
             let stage = pipeline.next_block(all);
@@ -83,7 +99,9 @@ pub(crate) fn attend<S: Layout>(all @ GeneralParams { params, extras }: &General
                     extras.hide_branches(params, || piece, first_row, scores, start + first_key);
                 }
                 rescale(&mut sums, softmax.weigh(scaled, scores));
-                accumulate::<S>(&mut sums, &scores.round(), stage, role, first_key);
+                let mut weights = scores.round();
+                amplify::<S>(&mut weights);
+                accumulate::<S>(&mut sums, &weights, stage, role, first_key);
                 first_key += S::TeamKeys::VALUE;
                 if narrow || first_key == S::BlockKeys::VALUE {
                     break;
@@ -97,11 +115,12 @@ pub(crate) fn attend<S: Layout>(all @ GeneralParams { params, extras }: &General
                 Carry::close_segment::<S>(params, &piece, softmax.restart(), &mut sums, invariant::seat(role), start);
             }
         };
+        scales = scales_of(&following);
         queries = load_queries::<S>(all, &following, role);
         if S::INVARIANT {
             invariant::finish(all, &piece, &mut softmax, &mut sums, role);
         } else {
-            finish::finish(all, &piece, &softmax, &sums, role, last_stage);
+            finish::finish(all, &piece, &softmax, &sums, role, (last_stage, value_scale));
         }
         piece = following;
     }

@@ -1,18 +1,33 @@
 //! One warp's products, over its slab of the columns. FP8 is widened in registers on the way.
 
 use wustite_simt::mma::multiply;
-use wustite_simt::{Accumulator, Columns, Fragment, N, Shared, Tile, block, warp};
+use wustite_simt::{Accumulator, Columns, Fragment, Half, N, Shared, Tile, block, warp};
 
 use super::layout::{KeyTile, Layout, SHARES_START, Slab, SlabTile};
 use super::{GeneralParams, Role};
 use crate::attention::extras::{Options, Side};
 use crate::attention::work::Piece;
-use crate::common::e4m3::widen;
+use crate::common::bricks::power_of_two;
+use crate::common::e4m3;
 use crate::common::ring::Slot;
 
 /// This thread's share of two rows, in steps of 16 columns: the slab, and then a share of a latent key's tail. A dot
 /// product may take its terms in any order, so the columns are those that go with whole chunks of the keys.
 pub type Queries = [[u32; 4]; Slab::STEPS + 1];
+
+#[inline(always)]
+fn widen<S: Layout>(codes: u32, which: [u32; 2]) -> u32 {
+    if S::SKIPS_BIAS { e4m3::widen_bits::<S::Query>(codes, which) } else { e4m3::widen::<S::Query>(codes, which) }
+}
+
+/// Applies [`Layout::GAIN`] to a left factor.
+#[inline(always)]
+pub fn amplify<S: Layout>(steps: &mut [[u32; 4]]) {
+    if S::GAIN > 0 {
+        let gain = power_of_two::<S::Query>(S::GAIN);
+        steps.as_flattened_mut().iter_mut().for_each(|pair| *pair = S::Query::multiply_pairs(*pair, gain));
+    }
+}
 
 /// The chunk of a slab of keys that a lane loads in its turn. Neighbouring rows then fall in different banks.
 #[inline(always)]
@@ -62,7 +77,7 @@ pub fn score<S: Layout>(queries: &Queries, stage: Slot, role: Role, first_key: u
             let steps = if S::FP8 { 4 } else { 2 };
             for step in 0..steps {
                 let right = match S::FP8 {
-                    true => [widen::<S::Query>(key[step], [0, 1]), widen::<S::Query>(key[step], [2, 3])],
+                    true => [widen::<S>(key[step], [0, 1]), widen::<S>(key[step], [2, 3])],
                     false => [key[2 * step % 4], key[(2 * step + 1) % 4]],
                 };
                 *tile = multiply::<S::Query>(queries[steps * turn + step], right, *tile);
@@ -121,8 +136,8 @@ pub fn accumulate<S: Layout>(
             for side in 0..2 {
                 let mut add = |tile: usize, right| sums[tile] = multiply::<S::Query>(weights[step], right, sums[tile]);
                 if S::FP8 {
-                    add(4 * load + 2 * side, factors[side].map(|codes| widen::<S::Query>(codes, [0, 2])));
-                    add(4 * load + 2 * side + 1, factors[side].map(|codes| widen::<S::Query>(codes, [1, 3])));
+                    add(4 * load + 2 * side, factors[side].map(|codes| widen::<S>(codes, [0, 2])));
+                    add(4 * load + 2 * side + 1, factors[side].map(|codes| widen::<S>(codes, [1, 3])));
                 } else {
                     add(2 * load + side, factors[side]);
                 }

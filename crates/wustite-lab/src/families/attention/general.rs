@@ -67,6 +67,17 @@ pub fn fp8_needle(lab: &mut Lab) -> Result<()> {
     fixture.verify(lab)
 }
 
+/// Scales near both ends of their range, with queries that make up for the keys'.
+pub fn extreme_scales(lab: &mut Lab) -> Result<()> {
+    for scale in [2e-18, 5e17] {
+        let mut fixture = Fixture::new(lab, Problem { fp8: Some(Fp8::Tensor), ..Problem::new([2, 1], &[[1, 40]]) })?;
+        fixture.queries = lab.normal(DType::BF16, &[1, 2, 128], 1.0 / (64.0 * scale))?;
+        fixture.scales = [lab.input(DType::F32, &[1], vec![scale])?, lab.input(DType::F32, &[1], vec![scale])?];
+        fixture.verify(lab)?;
+    }
+    Ok(())
+}
+
 /// The CPU refuses a bad scale. A GPU cannot before it runs, and gives NaN for that head alone.
 pub fn bad_scales(lab: &mut Lab) -> Result<()> {
     let mut fixture = Fixture::new(lab, Problem { fp8: Some(Fp8::Heads), ..Problem::new([2, 2], &[[1, 9]]) })?;

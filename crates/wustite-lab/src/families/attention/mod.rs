@@ -43,6 +43,7 @@ pub fn gates() -> Vec<Gate> {
         Gate::device("attention/fp8", general::fp8),
         Gate::device("attention/fp8-example", general::fp8_example),
         Gate::device("attention/fp8-needle", general::fp8_needle),
+        Gate::device("attention/extreme-scales", general::extreme_scales),
         Gate::device("attention/bad-scales", general::bad_scales),
         Gate::device("attention/other-head-sizes", general::head_sizes),
         Gate::device("attention/unequal-prompts", general::unequal_prompts),
