@@ -6,19 +6,20 @@ It is 1 too if a run of vLLM's is void: it compiled something meanwhile, or its 
 
 import argparse
 import subprocess
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from launch import bench, finish, serve
-from vllm_server import serve_vllm, workload_of
+from vllm_server import Vllm, serve_vllm, workload_of
 
 LEAST_SHARE = 0.95
 REQUESTS_PER_CLIENT = 2
 LEAST_REQUESTS = 4
-# For vLLM: the runs of a load, the share of uniform routing's experts that a step must read, and the steps to count.
-MOST_TRIES, LEAST_SPREAD, COUNTED_STEPS = 4, 0.8, 32
+# For vLLM: a load's timed runs, the share of uniform routing's experts that a step must read, and the steps to count.
+MOST_TRIES, LEAST_SPREAD, COUNTED_STEPS = 3, 0.8, 32
 THROUGHPUT = "output_tokens_per_second"
 
 
@@ -46,25 +47,36 @@ def workload(args: argparse.Namespace, concurrency: int, output_len: int | None 
     return ["--concurrency", concurrency, "--num-prompts", requests, "--seed", concurrency, *lengths]
 
 
+def count_experts(args: argparse.Namespace, vllm: Vllm, target: list[Any]) -> dict[int, float]:
+    """For each concurrency, those that a layer reads in a step."""
+    counts = {}
+    vllm.call_worker("watch_routes")
+    for concurrency in args.concurrency:
+        bench(args.program, *target, *workload(args, concurrency, COUNTED_STEPS))
+        counts[concurrency] = float(vllm.call_worker("distinct_experts", concurrency))
+    vllm.call_worker("stop_watching_routes")
+    return counts
+
+
 def measure_vllm(args: argparse.Namespace) -> dict[str, Any]:
     """Its version, and a report for each load."""
     reports = []
-    with serve_vllm(args.vllm, args.shape) as vllm:
+    with serve_vllm(args.vllm, args.shape, args.vllm_caches) as vllm:
         target = ["--url", vllm.server.url, "--model", args.shape]
+        experts = count_experts(args, vllm, target) if workload_of(args.shape).get("experts") else {}
         for concurrency in args.concurrency:
-            # The first run warms it up.
-            for tries in range(MOST_TRIES):
+            bench(args.program, *target, *workload(args, concurrency))
+        print("vLLM is warm", flush=True)
+        while args.wait_for and not args.wait_for.exists():
+            time.sleep(0.2)
+        for concurrency in args.concurrency:
+            for _ in range(MOST_TRIES):
                 before = vllm.compiled()
                 report = bench(args.program, *target, *workload(args, concurrency))
                 report["compiled"] = bool(vllm.compiled() - before)
-                if tries and not report["compiled"]:
+                if not report["compiled"]:
                     break
-            reports.append(report)
-        if workload_of(args.shape).get("experts"):
-            vllm.call_worker("watch_routes")
-            for concurrency, report in zip(args.concurrency, reports, strict=True):
-                bench(args.program, *target, *workload(args, concurrency, COUNTED_STEPS))
-                report["distinct_experts"] = float(vllm.call_worker("distinct_experts", concurrency))
+            reports.append(report | ({"distinct_experts": experts[concurrency]} if experts else {}))
         return {"version": vllm.version(), "served": reports}
 
 
@@ -138,6 +150,8 @@ def main() -> None:
     parser.add_argument("--input-len", type=int, default=1024)
     parser.add_argument("--output-len", type=int, default=256)
     parser.add_argument("--vllm", type=Path, help="the folder that vLLM is installed in, to time its server too")
+    parser.add_argument("--wait-for", type=Path, help="once vLLM is warm, time it only when this file exists")
+    parser.add_argument("--vllm-caches", type=Path, help="keep what vLLM compiles in this folder, for a quicker start")
     parser.add_argument("--json", type=Path, help="write the checks, the figures and every report here")
     args = parser.parse_args()
     vllm = args.vllm and measure_vllm(args)

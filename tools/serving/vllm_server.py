@@ -72,7 +72,7 @@ def is_up(server: Server) -> bool:
 
 
 @contextmanager
-def serve_vllm(folder: Path, shape: Path) -> Iterator[Vllm]:
+def serve_vllm(folder: Path, shape: Path, kept_caches: Path | None) -> Iterator[Vllm]:
     """`folder` is where vLLM is installed. It has left the GPU when the block ends."""
     if not (folder / "vllm").is_dir():
         sys.exit(f"error: vLLM is not installed in {folder}; see --vllm")
@@ -82,7 +82,7 @@ def serve_vllm(folder: Path, shape: Path) -> Iterator[Vllm]:
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     with tempfile.TemporaryDirectory() as scratch:
-        model, caches = Path(scratch, "model"), Path(scratch, "caches")
+        model, caches = Path(scratch, "model"), kept_caches.resolve() if kept_caches else Path(scratch, "caches")
         model.mkdir()
         (model / "config.json").write_text(json.dumps(config))
         environment = os.environ | ENVIRONMENT | {name: str(caches / name) for name in CACHES}

@@ -82,7 +82,13 @@ fn run(args: &Args, level: Level, subjects: &[String], keeper: &mut Keeper<'_>) 
         for file in command.split(' ').filter(|word| word.ends_with(".py") || word.ends_with(".json")) {
             ensure!(Path::new(file).is_file(), "there is no {file}; run this part from the checkout");
         }
-        let (subject, command) = (subject.to_owned(), command.split(' ').map(word).collect::<Result<_>>()?);
+        let (subject, starts_vllm) = (subject.to_owned(), command.contains("{vllm}"));
+        let mut command = command.split(' ').map(word).collect::<Result<Vec<_>>>()?;
+        for (flag, path) in [("--wait-for", &args.wait_for), ("--vllm-caches", &args.vllm_caches)] {
+            if let Some(path) = path.as_ref().filter(|_| starts_vllm) {
+                command.extend([flag.to_owned(), path.display().to_string()]);
+            }
+        }
         keeper.keep(record::Args { level, subject, out: args.out.clone(), uses: Vec::new(), command }.measure()?)?;
     }
     Ok(())
