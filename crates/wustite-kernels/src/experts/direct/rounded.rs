@@ -1,7 +1,7 @@
 //! Both launches for FP8 weights on Hopper, with the bits of a grouped plan that rounds its inputs to FP8.
 //!
 //! Each block rounds the inputs for itself. A warpgroup takes four neighbouring steps at a time by `wgmma`, whose short
-//! sums no other instruction repeats, and those are folded as [`ordered`](super::ordered) segments are.
+//! sums no other instruction repeats, and those are folded as the `ordered` segments are.
 
 use wustite_simt::{Accumulator, Bf16, F16, Half, Shared, block, grid, kernel, tma, warp};
 
