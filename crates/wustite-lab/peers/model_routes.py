@@ -1,10 +1,13 @@
 """An extension of vLLM's worker for experts and for our plug-in. `model_vllm.py` calls its methods by name."""
 
-from contextlib import ExitStack
+from itertools import count
 from typing import Any
 from unittest.mock import patch
 
 import torch
+
+# A step that is counted cannot replay a CUDA Graph, and takes over ten times as long.
+STEPS_APART = 8
 
 
 class Routes:
@@ -34,7 +37,7 @@ class Routes:
                 parameter.fill_(1)
 
     def watch_routes(self) -> None:
-        """Counts each layer's distinct experts. That turns the CUDA Graphs off, so nothing may be timed meanwhile."""
+        """Counts each layer's distinct experts in some of the steps. Nothing may be timed meanwhile."""
         from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
         self.counts: dict[int, list[torch.Tensor]] = {}
@@ -47,15 +50,23 @@ class Routes:
             self.counts.setdefault(len(router_logits), []).append(used.sum())
             return apply(layer, router_logits=router_logits, **rest)
 
-        self.watch = ExitStack()
-        self.watch.enter_context(patch.object(MoERunner, "_apply_quant_method", count_and_apply))
-        if hasattr(self.model_runner, "cudagraph_dispatcher"):
-            self.watch.enter_context(patch.object(self.model_runner.cudagraph_dispatcher, "keys_initialized", False))
+        runner, steps = self.model_runner, count()
+        execute = runner.execute_model
+        if hasattr(runner, "cudagraph_dispatcher"):
+            graphs = runner.cudagraph_dispatcher, "keys_initialized"
         else:
-            self.watch.enter_context(patch.object(self.model_runner.cudagraph_manager, "_graphs_captured", False))
+            graphs = runner.cudagraph_manager, "_graphs_captured"
+
+        def execute_and_count(*args: Any, **kwargs: Any) -> Any:
+            if next(steps) % STEPS_APART:
+                return execute(*args, **kwargs)
+            with patch.object(MoERunner, "_apply_quant_method", count_and_apply), patch.object(*graphs, False):
+                return execute(*args, **kwargs)
+
+        runner.execute_model = execute_and_count
 
     def stop_watching_routes(self) -> None:
-        self.watch.close()
+        del self.model_runner.execute_model
 
     def distinct_experts(self, tokens: int) -> float:
         """The mean over the steps that had so many tokens, or 0 if there was none."""
