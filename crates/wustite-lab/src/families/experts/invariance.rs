@@ -100,6 +100,11 @@ fn rounded(lab: &mut Lab) -> Result<()> {
     let deep =
         Layer { norm: Some(0.0), scheme: SCHEMES[5], ..layer(DType::BF16, lab.sized([4160, 64], [16384, 1088]), 1) };
     compare_sums(lab, deep, false)?;
+    // Rounding the gated values to FP8 hides most of the first product's lower bits, and another order of a token's
+    // squares often gives the same norm. So this takes wide experts, and several tokens.
+    for hidden in (1088..1472).step_by(64) {
+        compare_sums(lab, Layer { norm: Some(0.0), ..layer(DType::BF16, [hidden, 512], 1) }, false)?;
+    }
     let many = Layer { shared: 1, mapped: true, ..layer(DType::BF16, [64, 192], 16) };
     let plans = [(1, GROUPED), (1, DIRECT)];
     [many, Layer { mapped: false, ..many }].into_iter().try_for_each(|layer| compare_plans(lab, layer, &plans, false))
