@@ -1,12 +1,12 @@
 //! The sanitizer matrix: each family's device gates, in each kernel set, under each of Compute Sanitizer's tools.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::mpsc;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
-use rayon::prelude::*;
 
 use super::{Args, Keeper, kernel_sets};
 use crate::evidence::{CommandResult, Record, Results, first_line};
@@ -83,23 +83,23 @@ pub fn run(args: &Args, level: Level, subjects: &[String], keeper: &mut Keeper<'
     let mut gates = families::gates();
     gates.retain(|gate| gate.level_on(Target::Gpu, false) == Some(Level::Device) && !gate.name.contains(VENDOR));
     let families: BTreeSet<_> = gates.iter().map(|gate| gate.family()).collect();
-    let jobs_of = |subject| -> Vec<_> {
-        match subject {
-            VENDOR => TOOLS.map(|tool| (tool, targets[0], VENDOR)).into(),
-            tool => targets.iter().flat_map(|&on| families.iter().map(move |&family| (tool, on, family))).collect(),
-        }
+    let start = |tool: &str, target: Target, family: &str| {
+        let (sender, receiver) = mpsc::channel();
+        let (sanitizer, seconds, tool, family) =
+            (sanitizer.clone(), args.sanitizer_limit, tool.to_owned(), family.to_owned());
+        rayon::spawn_fifo(move || _ = sender.send(run_cell(&sanitizer, seconds, &tool, target, &family)));
+        receiver
     };
     // All in one queue, or each tool would wait for its slowest family.
-    let jobs = subjects.iter().flat_map(|subject| jobs_of(subject.as_str())).enumerate().par_bridge();
-    let cells = jobs.map(|(index, (tool, target, family))| {
-        Ok((index, run_cell(&sanitizer, args.sanitizer_limit, tool, target, family)?))
+    let queued = subjects.iter().map(|subject| match subject.as_str() {
+        VENDOR => TOOLS.map(|tool| start(tool, targets[0], VENDOR)).into(),
+        tool => targets.iter().flat_map(|&on| families.iter().map(move |family| start(tool, on, family))).collect(),
     });
-    let mut cells = cells.collect::<Result<BTreeMap<_, _>>>()?.into_values();
-    for subject in subjects {
+    for (subject, cells) in subjects.iter().zip(queued.collect::<Vec<Vec<_>>>()) {
         let mut record = Record::begin(level, subject, true)?;
         record.tools.insert("compute-sanitizer".to_owned(), version.clone());
         record.method = "Each family's small device gates, in a process of their own, with no suppressions.".to_owned();
-        let cells: Vec<_> = cells.by_ref().take(jobs_of(subject).len()).collect();
+        let cells = cells.into_iter().map(|cell| cell.recv()?).collect::<Result<Vec<_>>>()?;
         record.commands = cells.iter().map(|cell| cell.command.clone()).collect();
         if subject == VENDOR {
             let figures = TOOLS.iter().zip(&cells).map(|(&tool, cell)| (tool.to_owned(), cell.summary.as_str().into()));
