@@ -1,8 +1,9 @@
 //! `wustite-lab gates`.
 
 use std::path::PathBuf;
+use std::str::FromStr;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 
 use super::{matches, write_json};
 use crate::families;
@@ -21,6 +22,9 @@ pub struct Args {
     /// Leave out gates whose name holds one of these.
     #[arg(long, value_delimiter = ',')]
     pub skip: Vec<String>,
+    /// Of the selected gates, run only those whose number, counting from 0, leaves I when divided by N.
+    #[arg(long, value_name = "I/N")]
+    pub shard: Option<Shard>,
     /// On a GPU, run only the small cases: for use under a sanitizer.
     #[arg(long)]
     pub small: bool,
@@ -32,25 +36,49 @@ pub struct Args {
     pub json: Option<PathBuf>,
 }
 
+/// One of `count` groups that share out a list of gates.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Shard {
+    pub index: usize,
+    pub count: usize,
+}
+
+impl Shard {
+    pub const WHOLE: Self = Self { index: 0, count: 1 };
+}
+
+impl FromStr for Shard {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let (index, count) = text.split_once('/').context("expected I/N, such as 0/4")?;
+        let (index, count) = (index.parse()?, count.parse()?);
+        ensure!(index < count, "I must be less than N");
+        Ok(Self { index, count })
+    }
+}
+
 impl Args {
-    fn selected(&self, target: Target) -> Vec<Gate> {
+    pub(super) fn selected(&self, target: Target) -> Vec<Gate> {
         let wanted = |gate: &Gate| {
             let level = gate.level_on(target, !self.small);
             level.is_some_and(|level| self.level.is_empty() || self.level.contains(&level))
                 && matches(&self.filters, &gate.name)
                 && (self.skip.is_empty() || !matches(&self.skip, &gate.name))
         };
-        families::gates().into_iter().filter(wanted).collect()
+        let Shard { index, count } = self.shard.unwrap_or(Shard::WHOLE);
+        families::gates().into_iter().filter(wanted).skip(index).step_by(count).collect()
     }
 
     fn selects_every_device_gate(&self) -> bool {
         self.filters.is_empty()
             && self.skip.is_empty()
+            && self.shard.is_none()
             && (self.level.is_empty() || self.level.contains(&Level::Device))
     }
 
     /// Runs the selected gates, with a line for each.
-    pub fn outcomes(&self) -> Result<Vec<Outcome>> {
+    fn outcomes(&self) -> Result<Vec<Outcome>> {
         let mut outcomes = Vec::new();
         for &target in &self.on {
             let mut device = target.open()?;

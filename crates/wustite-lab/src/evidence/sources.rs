@@ -41,6 +41,7 @@ const UNMEASURED: &[&str] = &[
     "bindings/python/python/wustite/__init__.py",
     "bindings/python/src/lib.rs",
     "crates/wustite-kernels/src/lib.rs",
+    "crates/wustite-lab/src/commands/qualify/gates.rs",
     "crates/wustite-lab/src/commands/qualify/mod.rs",
     "crates/wustite-lab/src/commands/qualify/programs.rs",
     "crates/wustite-lab/src/commands/qualify/speed.rs",

@@ -1,17 +1,18 @@
 //! `wustite-lab qualify`.
 
+mod gates;
 mod programs;
 mod sanitizer;
 mod speed;
 
+use std::panic::resume_unwind;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use wustite::KernelSet;
 
-use super::gates;
-use crate::evidence::{Build, Record, Results};
+use crate::evidence::{Build, Record};
 use crate::harness::{Level, Target};
 
 #[derive(Clone, Debug, clap::Args)]
@@ -36,9 +37,12 @@ pub struct Args {
     /// Keep what vLLM's engine compiles in this folder, so that its next start is quicker.
     #[arg(long, value_name = "DIR")]
     pub vllm_caches: Option<PathBuf>,
-    /// How long one family may take under one sanitizer before it counts as failed.
+    /// How long one group of gates may take under one sanitizer before it counts as failed.
     #[arg(long, value_name = "SECONDS", default_value_t = 300)]
     pub sanitizer_limit: u32,
+    /// Run one part, and one family of gates, at a time. That is slower, but needs less memory.
+    #[arg(long)]
+    pub one_at_a_time: bool,
     /// Name the parts without running them.
     #[arg(long)]
     pub list: bool,
@@ -48,6 +52,8 @@ pub struct Args {
 struct Stage {
     level: Level,
     subjects: Vec<String>,
+    /// True if it times something. The other stages share the GPU, before any of these starts.
+    needs_idle_gpu: bool,
     run: fn(&Args, Level, &[String], &mut Keeper<'_>) -> Result<()>,
 }
 
@@ -70,11 +76,10 @@ impl Keeper<'_> {
 }
 
 fn stages() -> Vec<Stage> {
-    let gates = |level| Stage { level, subjects: vec!["gates".to_owned()], run: run_gates };
-    let mut stages: Vec<_> = [Level::Host, Level::Device, Level::Lifecycle, Level::Graph].map(gates).into();
+    let mut stages = Vec::from(gates::stages());
     stages.extend(speed::stages());
     stages.extend(programs::stages());
-    stages.push(Stage { level: Level::Sanitizer, subjects: sanitizer::subjects(), run: sanitizer::run });
+    stages.push(sanitizer::stage());
     stages
 }
 
@@ -92,25 +97,19 @@ fn kernel_sets() -> Result<Vec<Target>> {
     })
 }
 
-fn run_gates(_: &Args, level: Level, _: &[String], keeper: &mut Keeper<'_>) -> Result<()> {
-    let mut record = Record::begin(level, "gates", level != Level::Host)?;
-    let on = if level == Level::Host { vec![Target::Cpu] } else { kernel_sets()? };
-    let targets = on.iter().map(Target::to_string).collect::<Vec<_>>().join(",");
-    record.commands.push(format!("wustite-lab gates --level {level} --on {targets}"));
-    record.method = "Seeded cases, held against f64 oracles, with poisoned outputs between guard bytes.".to_owned();
-    let claim = match level {
-        Level::Host => "The CPU device meets the contract, and refuses bad arguments, in the listed cases.",
-        Level::Device => "The kernels meet the contract, and write nothing else, in the listed cases.",
-        Level::Lifecycle => "Work keeps its order and its memory, and streams survive failures, in the listed cases.",
-        _ => "Replays recompute poisoned outputs, and return rejections, in the listed cases.",
-    };
-    record.accepted.push(claim.to_owned());
-    record.excluded.push("Shapes and values outside the listed cases, and any other model of GPU.".to_owned());
-    record.results = Results::Gates(gates::Args { on, level: vec![level], ..gates::Args::default() }.outcomes()?);
-    keeper.keep(record)
-}
-
 impl Args {
+    /// Gives each job a thread. They only wait for other processes, so they stay out of the pool of workers.
+    fn side_by_side<J: Send, R: Send>(&self, jobs: impl IntoIterator<Item = J>, run: impl Fn(J) -> R + Sync) -> Vec<R> {
+        let run = &run;
+        if self.one_at_a_time {
+            return jobs.into_iter().map(run).collect();
+        }
+        std::thread::scope(|threads| {
+            let started: Vec<_> = jobs.into_iter().map(|job| threads.spawn(move || run(job))).collect();
+            started.into_iter().map(|thread| thread.join().unwrap_or_else(|panic| resume_unwind(panic))).collect()
+        })
+    }
+
     /// The `wustite` program, which must exist.
     fn wustite(&self) -> Result<PathBuf> {
         let program = self.program.clone().unwrap_or(std::env::current_exe()?.with_file_name("wustite"));
@@ -139,19 +138,24 @@ impl Args {
         }
         std::fs::create_dir_all(&self.out).with_context(|| format!("cannot create {}", self.out.display()))?;
 
-        let (mut keeper, mut missing, started) = (Keeper { folder: &self.out, failed: 0 }, Vec::new(), Instant::now());
-        for (index, Stage { level, subjects, run }) in stages.iter().enumerate() {
-            let name = format!("{level}: {}", subjects.join(", "));
-            println!("\n[{}/{}, at {} s] {name}", index + 1, stages.len(), started.elapsed().as_secs());
+        let started = Instant::now();
+        let run = |Stage { level, subjects, run, .. }| {
+            let (name, mut keeper) =
+                (format!("{level}: {}", subjects.join(", ")), Keeper { folder: &self.out, failed: 0 });
+            println!("\n[at {} s] {name}", started.elapsed().as_secs());
             // One part's missing tool must not cost the others their records.
-            if let Err(error) = run(self, *level, subjects, &mut keeper) {
-                println!("not run: {error:#}");
-                missing.push(format!("{name} ({error:#})"));
-            }
-        }
+            let missing = run(self, level, &subjects, &mut keeper).err().map(|error| format!("{name} ({error:#})"));
+            let end = missing.as_ref().map_or(format!("ended: {name}"), |part| format!("not run: {part}"));
+            println!("[at {} s] {end}", started.elapsed().as_secs());
+            (keeper.failed, missing)
+        };
+        let (alone, together): (Vec<_>, Vec<_>) = stages.into_iter().partition(|stage| stage.needs_idle_gpu);
+        let (failed, missing): (Vec<_>, Vec<_>) =
+            self.side_by_side(together, run).into_iter().chain(alone.into_iter().map(run)).unzip();
+        let (failed, missing) = (failed.into_iter().sum::<usize>(), missing.into_iter().flatten().collect::<Vec<_>>());
         println!("\nfinished in {} s", started.elapsed().as_secs());
         missing.iter().for_each(|part| println!("not run: {part}"));
-        let (failed, missing) = (keeper.failed, missing.len());
+        let missing = missing.len();
         ensure!(failed + missing == 0, "{failed} checks failed, and {missing} stages did not run");
         Ok(())
     }

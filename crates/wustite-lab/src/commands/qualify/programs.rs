@@ -65,7 +65,10 @@ const COMMANDS: &[(Level, &str, &str)] = &[
 ];
 
 pub fn stages() -> impl Iterator<Item = Stage> {
-    COMMANDS.iter().map(|&(level, subject, _)| Stage { level, subjects: vec![subject.to_owned()], run })
+    COMMANDS.iter().map(|&(level, subject, _)| {
+        let times_nothing = ["logits", "greedy"].contains(&subject) || subject.starts_with("invariance-");
+        Stage { level, subjects: vec![subject.to_owned()], needs_idle_gpu: !times_nothing, run }
+    })
 }
 
 fn run(args: &Args, level: Level, subjects: &[String], keeper: &mut Keeper<'_>) -> Result<()> {

@@ -1,6 +1,7 @@
 //! The sanitizer matrix: each family's device gates, in each kernel set, under each of Compute Sanitizer's tools.
 
-use std::collections::BTreeSet;
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::mpsc;
@@ -8,7 +9,8 @@ use std::time::Instant;
 
 use anyhow::{Context, Result};
 
-use super::{Args, Keeper, kernel_sets};
+use super::{Args, Keeper, Stage, kernel_sets};
+use crate::commands::gates::Shard;
 use crate::evidence::{CommandResult, Record, Results, first_line};
 use crate::families;
 use crate::harness::{Level, Outcome, Target, coverage};
@@ -18,9 +20,57 @@ const TOOLS: [&str; 4] = ["racecheck", "memcheck", "synccheck", "initcheck"];
 /// Gates with this in their name run another vendor's kernels. What the tools say of those is recorded, not judged.
 const VENDOR: &str = "cublaslt";
 const SHOWN_LINES: usize = 12;
+/// racecheck takes minutes over a large family, so one with more gates than this is shared out among processes.
+const MOST_GATES: usize = 10;
 
-pub fn subjects() -> Vec<String> {
-    TOOLS.into_iter().chain([VENDOR]).map(str::to_owned).collect()
+pub fn stage() -> Stage {
+    let subjects = [VENDOR].into_iter().chain(TOOLS).map(str::to_owned).collect();
+    Stage { level: Level::Sanitizer, subjects, needs_idle_gpu: false, run }
+}
+
+/// The gates that one process runs.
+#[derive(Clone)]
+struct Group {
+    target: Target,
+    family: String,
+    shard: Shard,
+}
+
+impl Group {
+    fn name(&self) -> String {
+        let Shard { index, count } = self.shard;
+        if count == 1 { self.family.clone() } else { format!("{} {index}/{count}", self.family) }
+    }
+
+    /// Of `wustite-lab`.
+    fn arguments(&self) -> String {
+        let Self { target, family, shard: Shard { index, count } } = self;
+        let selection = if family == VENDOR { VENDOR.to_owned() } else { format!("{family}/ --skip {VENDOR}") };
+        format!("gates {selection} --shard {index}/{count} --on {target} --level device --small")
+    }
+}
+
+/// The largest families first, since they take longest.
+fn groups(targets: &[Target]) -> Vec<Group> {
+    let mut groups = Vec::new();
+    for &target in targets {
+        let mut sizes = BTreeMap::<String, usize>::new();
+        for gate in families::gates() {
+            if gate.level_on(target, false) == Some(Level::Device) && !gate.name.contains(VENDOR) {
+                *sizes.entry(gate.family().to_owned()).or_default() += 1;
+            }
+        }
+        for (family, size) in sizes {
+            let count = size.div_ceil(MOST_GATES);
+            groups.extend((0..count).map(|index| Group {
+                target,
+                family: family.clone(),
+                shard: Shard { index, count },
+            }));
+        }
+    }
+    groups.sort_by_key(|group| Reverse(group.shard.count));
+    groups
 }
 
 /// The program, and its version.
@@ -38,10 +88,9 @@ struct Cell {
     outcome: Outcome,
 }
 
-fn run_cell(sanitizer: &Path, seconds: u32, tool: &str, target: Target, family: &str) -> Result<Cell> {
+fn run_cell(sanitizer: &Path, seconds: u32, tool: &str, group: &Group) -> Result<Cell> {
     let (started, options) = (Instant::now(), ["--tool", tool, "--error-exitcode", "1"]);
-    let selection = if family == VENDOR { VENDOR.to_owned() } else { format!("{family}/ --skip {VENDOR}") };
-    let arguments = format!("gates {selection} --on {target} --level device --small");
+    let (name, target, arguments) = (group.name(), group.target, group.arguments());
     // `timeout` ends the sanitizer's child too.
     let mut command = Command::new("timeout");
     command.args(["--kill-after=2", &seconds.to_string()]).arg(sanitizer).args(options);
@@ -60,12 +109,12 @@ fn run_cell(sanitizer: &Path, seconds: u32, tool: &str, target: Target, family: 
     // Racecheck's warnings do not change its exit status.
     let clean = output.status.success() && summary.contains("SUMMARY: 0 ");
     println!(
-        "{:7}{tool:11}{target:14}{family:12}{:5.1} s  {summary}",
+        "{:7}{tool:11}{target:14}{name:14}{:5.1} s  {summary}",
         if clean { "ok" } else { "FOUND" },
         started.elapsed().as_secs_f64()
     );
     let outcome = Outcome {
-        name: family.to_owned(),
+        name,
         level: Level::Sanitizer,
         target: target.to_string(),
         failure: (!clean).then(|| format!("{summary}\n{}", findings.join("\n"))),
@@ -78,27 +127,24 @@ fn run_cell(sanitizer: &Path, seconds: u32, tool: &str, target: Target, family: 
     Ok(Cell { command, summary: summary.to_owned(), outcome })
 }
 
-pub fn run(args: &Args, level: Level, subjects: &[String], keeper: &mut Keeper<'_>) -> Result<()> {
+fn run(args: &Args, level: Level, subjects: &[String], keeper: &mut Keeper<'_>) -> Result<()> {
     let ((sanitizer, version), targets) = (find()?, kernel_sets()?);
-    let mut gates = families::gates();
-    gates.retain(|gate| gate.level_on(Target::Gpu, false) == Some(Level::Device) && !gate.name.contains(VENDOR));
-    let families: BTreeSet<_> = gates.iter().map(|gate| gate.family()).collect();
-    let start = |tool: &str, target: Target, family: &str| {
+    let vendors = Group { target: targets[0], family: VENDOR.to_owned(), shard: Shard::WHOLE };
+    let start = |tool: &str, group: Group| {
         let (sender, receiver) = mpsc::channel();
-        let (sanitizer, seconds, tool, family) =
-            (sanitizer.clone(), args.sanitizer_limit, tool.to_owned(), family.to_owned());
-        rayon::spawn_fifo(move || _ = sender.send(run_cell(&sanitizer, seconds, &tool, target, &family)));
+        let (sanitizer, seconds, tool) = (sanitizer.clone(), args.sanitizer_limit, tool.to_owned());
+        rayon::spawn_fifo(move || _ = sender.send(run_cell(&sanitizer, seconds, &tool, &group)));
         receiver
     };
     // All in one queue, or each tool would wait for its slowest family.
     let queued = subjects.iter().map(|subject| match subject.as_str() {
-        VENDOR => TOOLS.map(|tool| start(tool, targets[0], VENDOR)).into(),
-        tool => targets.iter().flat_map(|&on| families.iter().map(move |family| start(tool, on, family))).collect(),
+        VENDOR => TOOLS.map(|tool| start(tool, vendors.clone())).into(),
+        tool => groups(&targets).into_iter().map(|group| start(tool, group)).collect(),
     });
     for (subject, cells) in subjects.iter().zip(queued.collect::<Vec<Vec<_>>>()) {
         let mut record = Record::begin(level, subject, true)?;
         record.tools.insert("compute-sanitizer".to_owned(), version.clone());
-        record.method = "Each family's small device gates, in a process of their own, with no suppressions.".to_owned();
+        record.method = "Every small device gate, a few in each process, with no suppressions.".to_owned();
         let cells = cells.into_iter().map(|cell| cell.recv()?).collect::<Result<Vec<_>>>()?;
         record.commands = cells.iter().map(|cell| cell.command.clone()).collect();
         if subject == VENDOR {
@@ -126,4 +172,34 @@ pub fn run(args: &Args, level: Level, subjects: &[String], keeper: &mut Keeper<'
         keeper.keep(record)?;
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::{Args as _, FromArgMatches};
+
+    use super::*;
+    use crate::commands::gates;
+
+    #[test]
+    fn the_groups_hold_each_gate_once() -> Result<()> {
+        let selected = |arguments: &str, target| -> Result<Vec<String>> {
+            let command = gates::Args::augment_args(clap::Command::new("gates"));
+            let args = gates::Args::from_arg_matches(&command.try_get_matches_from(arguments.split(' '))?)?;
+            Ok(args.selected(target).into_iter().map(|gate| gate.name).collect())
+        };
+        for target in [Target::Gpu, Target::GpuPortable] {
+            let mut grouped = Vec::new();
+            for group in groups(&[target]) {
+                let names = selected(&group.arguments(), target)?;
+                assert!((1..=MOST_GATES).contains(&names.len()), "{} has {names:?}", group.name());
+                grouped.extend(names);
+            }
+            let mut all = selected("gates --skip cublaslt --level device --small", target)?;
+            grouped.sort();
+            all.sort();
+            assert_eq!(grouped, all);
+        }
+        Ok(())
+    }
 }

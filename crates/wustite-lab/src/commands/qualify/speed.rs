@@ -98,7 +98,7 @@ pub fn stages() -> impl Iterator<Item = Stage> {
             model if model.starts_with(MODEL) => run_model,
             _ => run_operators,
         };
-        Stage { level: Level::Performance, subjects: vec![suite], run }
+        Stage { level: Level::Performance, subjects: vec![suite], needs_idle_gpu: true, run }
     };
     subjects::suites().into_iter().map(stage)
 }
