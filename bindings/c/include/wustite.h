@@ -26,7 +26,7 @@
 // The log-sum-exp is in base 2, not the natural base.
 #define WUSTITE_LSE_BASE_2 2
 
-// A request with one query gives the same bits in any batch.
+// A token gives the same bits in any batch, and wherever its prompt is cut.
 #define WUSTITE_BATCH_INVARIANT 4
 
 // There is one KV head, and each value is the first `value_dim` elements of its key.

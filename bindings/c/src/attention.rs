@@ -11,7 +11,7 @@ use crate::tensor::{dtype, optional_dtype, wustite_dtype, wustite_tensor};
 pub const WUSTITE_NOT_CAUSAL: u32 = 1;
 /// The log-sum-exp is in base 2, not the natural base.
 pub const WUSTITE_LSE_BASE_2: u32 = 2;
-/// A request with one query gives the same bits in any batch.
+/// A token gives the same bits in any batch, and wherever its prompt is cut.
 pub const WUSTITE_BATCH_INVARIANT: u32 = 4;
 /// There is one KV head, and each value is the first `value_dim` elements of its key.
 pub const WUSTITE_LATENT: u32 = 32768;
