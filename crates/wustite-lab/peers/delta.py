@@ -1,7 +1,7 @@
 """The `delta-step` and `delta-prefill` suites, against vLLM's kernels: its convolution, FLA's rule and gated norm."""
 
 from collections.abc import Iterator
-from functools import partial
+from functools import cached_property, partial
 from itertools import accumulate
 from types import SimpleNamespace
 from typing import Any
@@ -36,6 +36,7 @@ class Layer:
     def clones(self, *tensors: torch.Tensor) -> list[list[torch.Tensor]]:
         return [[tensor.clone() for tensor in tensors] for _ in range(self.copies)]
 
+    @cached_property
     def expected(self) -> torch.Tensor:
         """Token by token in F32, with the requests of one length side by side."""
         qkv, z, a, b = (tensor.float() for tensor in self.inputs)
@@ -120,7 +121,7 @@ def row(heads: list[int], requests: list[list[int]]) -> Row:
 
     def error(call: Call) -> float:
         """It must be a backend's first call, since each moves the states on."""
-        return worst_row(call(0), layer.expected())
+        return worst_row(call(0), layer.expected)
 
     copies, flops = layer.copies * (JOURNAL_STEPS if layer.decodes else 1), 6 * layer.inputs[1].numel() * DIM
     return Row(layer.bytes, copies, layer.ours, {"vllm": layer.peer}, error, flops=flops)

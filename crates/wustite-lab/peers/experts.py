@@ -73,6 +73,14 @@ class Layer:
             [pack(shape, *parts) for shape, parts in zip(self.shapes(), stored, strict=True)] for _ in range(COPIES)
         ]
 
+    def reference(self, expert: Expert) -> torch.Tensor:
+        chosen = self.logits[0].float().topk(self.top_k)
+        weights, out = chosen.values.softmax(-1), torch.zeros_like(self.x, dtype=torch.float32)
+        for number in chosen.indices.unique().tolist():
+            tokens, places = (chosen.indices == number).nonzero(as_tuple=True)
+            out[tokens] += weights[tokens, places, None] * expert(number, self.x[tokens].float())
+        return out
+
     def row(
         self,
         expert: Expert,
@@ -82,15 +90,12 @@ class Layer:
         limit: float = 1e-2,
     ) -> Row:
         """`size` is the bytes of all the experts."""
-        chosen = self.logits[0].float().topk(self.top_k)
-        weights, expected = chosen.values.softmax(-1), torch.zeros_like(self.x, dtype=torch.float32)
-        for number in chosen.indices.unique().tolist():
-            tokens, places = (chosen.indices == number).nonzero(as_tuple=True)
-            expected[tokens] += weights[tokens, places, None] * expert(number, self.x[tokens].float())
+        # Lazy, because the row is made again under the profiler, where the reference's launches would take long.
+        expected = cache(partial(self.reference, expert))
 
         def error(call: Call) -> float:
             call(0).fill_(torch.nan)
-            return worst_row(call(0), expected)
+            return worst_row(call(0), expected())
 
         used = sum(len(logits.topk(self.top_k).indices.unique()) for logits in self.logits) / LOGITS
         flops = 6 * len(self.x) * self.top_k * self.hidden * self.width
