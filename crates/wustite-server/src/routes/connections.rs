@@ -18,7 +18,7 @@ use crate::Settings;
 
 /// Connections beyond one for each place in the queue. Further ones wait in the system's backlog.
 const SPARE_CONNECTIONS: usize = 4096;
-/// What a connection buffers in each direction, and so the most that a request's headers may take.
+/// What a connection buffers in each direction, and so about the most that a request's headers may take.
 const BUFFER_BYTES: usize = 64 << 10;
 
 /// Serves until `closing` ends, and then until the responses that have begun are out.
