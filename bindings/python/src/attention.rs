@@ -9,7 +9,7 @@ use crate::array::{Object, view};
 use crate::cache::Cache;
 use crate::call::{Call, Shared, Stepped};
 use crate::device::{Place, lock};
-use crate::error::{Result, invalid};
+use crate::error::{Result, invalid, with_keywords};
 use crate::names::{self, With};
 use crate::pointwise::Plans;
 
@@ -87,7 +87,12 @@ impl Attention {
             .batch_invariant(batch_invariant)
             .with(algorithm, AttentionSpec::algorithm);
         let place = Place::named(device)?;
-        Ok(Self(Shared::new(spec.plan(&place.device)?, place)))
+        let plan = spec.plan(&place.device).map_err(with_keywords(&[
+            ("requests", "max_requests"),
+            ("query_tokens", "max_tokens"),
+            ("page_ids", "max_page_ids"),
+        ]))?;
+        Ok(Self(Shared::new(plan, place)))
     }
 
     /// Starts a step in which request r has the pages `page_ids[page_indptr[r]:page_indptr[r + 1]]`.

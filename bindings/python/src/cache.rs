@@ -6,7 +6,7 @@ use wustite::{AppendSpec, KvCache, RopeLayout, RopeSpec, Rotation, Scope, View};
 use crate::array::{Array, Object, together, view};
 use crate::call::{Call, Shared, Stepped};
 use crate::device::{Place, lock};
-use crate::error::{Result, invalid};
+use crate::error::{Result, invalid, with_keywords};
 use crate::names::{self, With};
 use crate::rope_config::Angles;
 
@@ -167,7 +167,8 @@ impl Append {
             .page_size(page_size)
             .capacity(max_tokens);
         let place = Place::named(device)?;
-        Ok(Self(Shared::new(spec.plan(&place.device)?, place)))
+        let plan = spec.plan(&place.device).map_err(with_keywords(&[("capacity", "max_tokens")]))?;
+        Ok(Self(Shared::new(plan, place)))
     }
 
     /// Checks a step's slots against the reference count of each page, and keeps a copy of them.

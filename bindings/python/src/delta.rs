@@ -6,7 +6,7 @@ use wustite::{DeltaBatch, DeltaInputs, DeltaLayout, DeltaRecurrence, DeltaRuleSp
 use crate::array::Object;
 use crate::call::{Call, Shared, Stepped};
 use crate::device::{Place, lock};
-use crate::error::Result;
+use crate::error::{Result, with_keywords};
 use crate::names::{self, With};
 
 /// The gated delta rule for decode, prefill or any mix: one `update` for each step, then `run` for each layer.
@@ -54,7 +54,10 @@ impl DeltaRule {
             .normalize(normalize)
             .batch_invariant(batch_invariant);
         let place = Place::named(device)?;
-        Ok(Self { shared: Shared::new(spec.plan(&place.device)?, place), spec })
+        let plan = spec
+            .plan(&place.device)
+            .map_err(with_keywords(&[("requests", "max_requests"), ("tokens", "max_tokens")]))?;
+        Ok(Self { shared: Shared::new(plan, place), spec })
     }
 
     /// The shape of one slot in the float32 pool of states.

@@ -6,7 +6,7 @@ use wustite::{DType, DraftVerifierSpec, Drafts};
 use crate::array::{Object, together, view};
 use crate::call::{Call, Shared};
 use crate::device::{Place, lock};
-use crate::error::Result;
+use crate::error::{Result, with_keywords};
 use crate::names::With;
 
 /// Rejection sampling of chains of drafted tokens, or their comparison with the target's own tokens.
@@ -19,7 +19,11 @@ impl DraftVerifier {
     #[pyo3(signature = (vocabulary, *, device, max_requests=256))]
     fn new(vocabulary: usize, device: &Object<'_>, max_requests: usize) -> Result<Self> {
         let place = Place::named(device)?;
-        Ok(Self(Shared::new(DraftVerifierSpec::new(vocabulary).capacity(max_requests).plan(&place.device)?, place)))
+        let plan = DraftVerifierSpec::new(vocabulary)
+            .capacity(max_requests)
+            .plan(&place.device)
+            .map_err(with_keywords(&[("capacity", "max_requests")]))?;
+        Ok(Self(Shared::new(plan, place)))
     }
 
     /// Returns each request's accepted drafts, one token of the target's, and then -1. With `seeds` and `positions`,

@@ -19,6 +19,16 @@ pub fn invalid(argument: &str, problem: impl std::fmt::Display) -> Failure {
     Failure(PyValueError::new_err(format!("`{argument}` {problem}")))
 }
 
+/// For a planner's error. The Rust API sets capacities by position, and Python has a `max_` keyword for each.
+pub fn with_keywords(names: &'static [(&str, &str)]) -> impl Fn(Error) -> Error {
+    move |mut error| {
+        if let Error::InvalidArgument { argument, .. } = &mut error {
+            *argument = names.iter().find(|(rust, _)| rust == argument).map_or(*argument, |&(_, python)| python);
+        }
+        error
+    }
+}
+
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         let message = error.to_string();

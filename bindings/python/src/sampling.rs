@@ -6,7 +6,7 @@ use wustite::{ArgmaxSpec, DType, Penalties, SamplerSpec, Sampling};
 use crate::array::{Object, together, view};
 use crate::call::{Call, Shared};
 use crate::device::{Place, lock};
-use crate::error::{Result, invalid};
+use crate::error::{Result, invalid, with_keywords};
 use crate::names::{self, With};
 
 /// Sampling with settings for each row: a bias, penalties and a mask, then temperature, then top-k, then top-p, then min-p.
@@ -27,7 +27,8 @@ impl Sampler {
     ) -> Result<Self> {
         let (spec, place) = (SamplerSpec::new(names::dtype("dtype", dtype)?, vocabulary), Place::named(device)?);
         let spec = spec.capacity(max_rows).logit_processing(logit_processing).probabilities(probabilities);
-        Ok(Self(Shared::new(spec.plan(&place.device)?, place)))
+        let plan = spec.plan(&place.device).map_err(with_keywords(&[("capacity", "max_rows")]))?;
+        Ok(Self(Shared::new(plan, place)))
     }
 
     /// Returns an int32 token for each row of `logits`. It depends on the row's seed and position, not on its place.
@@ -154,7 +155,8 @@ impl Argmax {
     #[pyo3(signature = (dtype, vocabulary, *, device, max_rows=256))]
     fn new(dtype: &Object<'_>, vocabulary: usize, device: &Object<'_>, max_rows: usize) -> Result<Self> {
         let (spec, place) = (ArgmaxSpec::new(names::dtype("dtype", dtype)?, vocabulary), Place::named(device)?);
-        Ok(Self(Shared::new(spec.capacity(max_rows).plan(&place.device)?, place)))
+        let plan = spec.capacity(max_rows).plan(&place.device).map_err(with_keywords(&[("capacity", "max_rows")]))?;
+        Ok(Self(Shared::new(plan, place)))
     }
 
     /// Returns an int32 token for each row of `logits`.

@@ -114,3 +114,22 @@ def test_a_metadata_error_crosses_processes() -> None:
         wustite.embedding(ints("cpu", [0, 5]), normal("cpu", 2, 8))
     copy = pickle.loads(pickle.dumps(caught.value))
     assert (str(copy), copy.index, copy.value) == ("token 1 has id 5, which is outside the vocabulary", 1, 5)
+
+
+@pytest.mark.parametrize(
+    ("plan", "arguments", "keyword"),
+    [
+        (wustite.Attention, (DTYPE, 8, 1, 64), "max_requests"),
+        (wustite.Attention, (DTYPE, 8, 1, 64), "max_tokens"),
+        (wustite.Attention, (DTYPE, 8, 1, 64), "max_page_ids"),
+        (wustite.Append, (DTYPE, 1, 64), "max_tokens"),
+        (wustite.DeltaRule, (DTYPE, 1, 2, 128), "max_requests"),
+        (wustite.DeltaRule, (DTYPE, 1, 2, 128), "max_tokens"),
+        (wustite.Sampler, (DTYPE, 100), "max_rows"),
+        (wustite.Argmax, (DTYPE, 100), "max_rows"),
+        (wustite.DraftVerifier, (100,), "max_requests"),
+    ],
+)
+def test_a_refused_capacity_is_named_by_its_keyword(plan, arguments, keyword):
+    with pytest.raises(ValueError, match=f"^`{keyword}` is {2**40}"):
+        plan(*arguments, device="cpu", **{keyword: 2**40})
