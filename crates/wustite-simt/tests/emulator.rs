@@ -27,6 +27,8 @@ enum Mistake {
     NoProxyFence,
     ProxyFenceInOneThread,
     StoreBeforeTma,
+    LoadBeforeTma,
+    FenceBeforeLoad,
     NoPoll,
     NothingToPoll,
     NoClusterBarrier,
@@ -103,6 +105,29 @@ fn square(params: &Params) {
     params.data.offset(thread).store([sums[0][0] as u32, 0, 0, 0]);
 }
 
+/// Passes two vectors in turn through one place in shared memory.
+fn refill(params: &Params) {
+    let (place, barrier) = (Shared::<[u32; 4]>::at(0), Barrier(Shared::at(16)));
+    grid::wait_for_previous();
+    if block::thread() != 0 {
+        return;
+    }
+    barrier.init(1);
+    for turn in 0..2 {
+        barrier.expect_bytes(16);
+        barrier.arrive(1);
+        tma::load_bytes(place.cast(), params.data.offset(2 + turn).cast(), 16, barrier, false);
+        barrier.wait(turn);
+        if params.mistake == Mistake::FenceBeforeLoad {
+            tma::fence_async_proxy();
+        }
+        params.data.offset(turn).store(place.load());
+        if params.mistake == Mistake::None {
+            tma::fence_async_proxy();
+        }
+    }
+}
+
 const BLOCKS: u32 = 4;
 
 /// Each block takes a ticket and then stores 100. The holder of the last one adds those up in place of the counter.
@@ -148,6 +173,7 @@ fn greet(params: &Params) {
 kernel!(greet_kernel(Params), threads = THREADS, min_blocks = 1, greet);
 kernel!(reverse_kernel(Params), threads = THREADS, min_blocks = 1, reverse);
 kernel!(square_kernel(Params), threads = THREADS, min_blocks = 1, square);
+kernel!(refill_kernel(Params), threads = THREADS, min_blocks = 1, refill);
 kernel!(gather_kernel(Params), threads = THREADS, min_blocks = 1, gather);
 
 fn run(kernel: &Kernel<Params>, blocks: u32, mistake: Mistake) -> Result<Vec<u128>, emulator::Fault> {
@@ -205,7 +231,11 @@ fn missing_proxy_fences_are_caught() {
     assert_eq!(run(&square_kernel, 1, Mistake::None).unwrap(), [64; THREADS as usize]);
     assert_caught_in(&square_kernel, 1, Mistake::NoProxyFence, "missing proxy fence: wgmma");
     assert_caught_in(&square_kernel, 1, Mistake::ProxyFenceInOneThread, "which thread 96 stored");
-    assert_caught(Mistake::StoreBeforeTma, "missing proxy fence: TMA");
+    assert_caught(Mistake::StoreBeforeTma, "missing proxy fence: TMA reads");
+    assert_eq!(run(&refill_kernel, 1, Mistake::None).unwrap()[..4], [2, 3, 2, 3]);
+    for mistake in [Mistake::LoadBeforeTma, Mistake::FenceBeforeLoad] {
+        assert_caught_in(&refill_kernel, 1, mistake, "missing proxy fence: TMA overwrites");
+    }
 }
 
 #[test]

@@ -34,7 +34,7 @@ pub(super) fn produce<C: Chain>(params: &Params, patch: Patch, weights: MapRef) 
     let mut ring = ring.next_lap();
     for step in tiling.stages..tiling.steps {
         let stage = ring.take();
-        stage.wait_empty();
+        stage.wait_empty_for_tma();
         load_weights::<C>(params, patch, weights, step, stage);
         load_tokens::<C>(params, patch, tokens, step, stage);
     }

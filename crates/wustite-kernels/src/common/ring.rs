@@ -125,6 +125,14 @@ impl Slot {
     pub fn wait_empty(self) {
         self.empty().wait(self.parity ^ 1);
     }
+
+    /// [`Self::wait_empty`] for a thread that will copy by TMA over what consumers read with ordinary loads. Their
+    /// arrival does not wait for those loads, and without the fence a copy can overtake one.
+    #[inline(always)]
+    pub fn wait_empty_for_tma(self) {
+        self.wait_empty();
+        wustite_simt::tma::fence_async_proxy();
+    }
 }
 
 #[cfg(test)]

@@ -92,7 +92,7 @@ impl Producer<'_> {
         let mut ring = ring.next_lap();
         for step in stages..steps {
             let stage = ring.take();
-            stage.wait_empty();
+            stage.wait_empty_for_tma();
             self.load_weights(step, stage);
             self.load_tokens(step, stage);
         }

@@ -75,6 +75,8 @@ fn load_bricks<const STREAMING: bool>(params: &Params, slot: Slot, strips: &[Glo
     };
     let bytes = whole.min(params.strip_bytes - start);
     fill(slot, STRIPS * whole, || {
+        // Consumers read bricks with ordinary loads: see `Slot::wait_empty_for_tma`.
+        tma::fence_async_proxy();
         load(0, start, bytes);
         if bytes < whole {
             load(bytes, start + bricks.header_bytes, bricks.panel_bytes);

@@ -25,12 +25,19 @@ pub struct SharedMemory {
     state: Vec<Byte>,
     /// For each thread, its stores since its last proxy fence.
     unfenced: Vec<Vec<Range<usize>>>,
+    /// The proxy fences so far, by which these two tell the time.
+    fences: u32,
+    /// For each 16 bytes, the first fence that follows their last ordinary load.
+    loaded: Vec<u32>,
+    /// Each thread's last fence.
+    fenced: Vec<u32>,
 }
 
 impl SharedMemory {
     pub fn new(bytes: u32, threads: u32) -> Self {
         let (bytes, unfenced) = (bytes as usize, vec![Vec::new(); threads as usize]);
-        Self { data: vec![0xff; bytes], state: vec![Byte::UNWRITTEN; bytes], unfenced }
+        let (loaded, fenced) = (vec![0; bytes.div_ceil(16)], vec![0; threads as usize]);
+        Self { data: vec![0xff; bytes], state: vec![Byte::UNWRITTEN; bytes], unfenced, fences: 0, loaded, fenced }
     }
 
     fn idle(&self, address: u32, len: usize) -> Range<usize> {
@@ -47,23 +54,28 @@ impl SharedMemory {
         range
     }
 
-    pub fn read(&self, address: u32, len: usize) -> &[u8] {
+    fn written(&self, address: u32, len: usize) -> Range<usize> {
         let range = self.idle(address, len);
         if self.state[range.clone()].contains(&Byte::UNWRITTEN) {
             fault(format!("read of shared address {address}, which nothing has written"));
         }
+        range
+    }
+
+    /// An ordinary load, of at most 16 bytes.
+    pub fn read(&mut self, address: u32, len: usize) -> &[u8] {
+        let range = self.written(address, len);
+        self.loaded[range.start / 16] = self.fences + 1;
         &self.data[range]
     }
 
-    /// Eight 16-bit elements.
-    pub fn read_chunk(&self, address: u32) -> [u16; 8] {
-        let bytes = self.read(address, 16);
-        std::array::from_fn(|i| u16::from_le_bytes([bytes[2 * i], bytes[2 * i + 1]]))
+    pub fn read_chunk(&mut self, address: u32) -> [u16; 8] {
+        halves(self.read(address, 16))
     }
 
     /// [`Self::read_chunk`] through the async proxy, as `wgmma` reads.
     pub fn read_chunk_async(&self, address: u32) -> [u16; 8] {
-        let chunk = self.read_chunk(address);
+        let chunk = halves(&self.data[self.written(address, 16)]);
         if let Some(Byte(thread)) = self.state[address as usize..][..16].iter().find(|&&byte| byte != Byte::READY) {
             fault(format!("missing proxy fence: wgmma reads shared address {address}, which thread {thread} stored"));
         }
@@ -78,6 +90,8 @@ impl SharedMemory {
     }
 
     pub fn fence(&mut self, thread: usize) {
+        self.fences += 1;
+        self.fenced[thread] = self.fences;
         for at in self.unfenced[thread].drain(..).flatten() {
             if self.state[at] == Byte(thread as u16) {
                 self.state[at] = Byte::READY;
@@ -91,6 +105,15 @@ impl SharedMemory {
         Transfer { to, data }
     }
 
+    /// [`Self::start`] through the async proxy, which no barrier orders after an ordinary load.
+    pub fn start_by_tma(&mut self, thread: usize, to: u32, data: [u8; 16]) -> Transfer {
+        let transfer = self.start(to, data);
+        if self.loaded[to as usize / 16] > self.fenced[thread] {
+            fault(format!("missing proxy fence: TMA overwrites shared address {to}, which an ordinary load read"));
+        }
+        transfer
+    }
+
     pub fn land(&mut self, transfers: impl IntoIterator<Item = Transfer>) {
         for Transfer { to, data } in transfers {
             let range = to as usize..to as usize + 16;
@@ -98,6 +121,10 @@ impl SharedMemory {
             self.data[range].copy_from_slice(&data);
         }
     }
+}
+
+fn halves(chunk: &[u8]) -> [u16; 8] {
+    std::array::from_fn(|i| u16::from_le_bytes([chunk[2 * i], chunk[2 * i + 1]]))
 }
 
 /// The 128-byte swizzle, which the hardware applies to address bits.

@@ -74,7 +74,7 @@ pub(super) fn arrive_in_two(barrier: Barrier) {
 fn load_chunk(params: &Params, stage: Slot, chunk: u32, head: u32) {
     let keys = prepared_keys(params, chunk, params.group.quotient(head));
     let (values, to) = (prepared_values(params, chunk, head), stage.bytes());
-    stage.wait_empty();
+    stage.wait_empty_for_tma();
     stage.full().expect_bytes(RECORD);
     tma::load_bytes(to, keys, KEY_HEAD_BYTES, stage.full(), false);
     tma::load_bytes(to.offset(KEY_HEAD_BYTES), values, VALUE_HEAD_BYTES, stage.full(), true);

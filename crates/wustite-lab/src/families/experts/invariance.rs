@@ -18,6 +18,7 @@ pub fn gates() -> Vec<Gate> {
         layers.in_graph().large_only(),
         layers,
         Gate::device("experts/invariant-models", models).large_only(),
+        Gate::device("experts/repeatable", repeatable).large_only(),
     ]
 }
 
@@ -151,4 +152,19 @@ fn layers(lab: &mut Lab) -> Result<()> {
 fn models(lab: &mut Lab) -> Result<()> {
     let plans = [400, 8192, 128, 32, 8, 1].map(|tokens| (tokens, None));
     real_layers(400).try_for_each(|layer| compare_plans(lab, layer, &plans, true))
+}
+
+/// Thin FP8 bands refill their rings soonest after reading them. A copy that overtook a load would spoil about one run
+/// in ten on an H200.
+fn repeatable(lab: &mut Lab) -> Result<()> {
+    let layer = families(DType::BF16, [400, 2048, 512], 32, 8)[0];
+    lab.case(layer, |lab| {
+        let (fixture, (logits, _)) = (layer.fixture(lab)?, layer.logits(lab, 2.0)?);
+        let expected = in_steps(lab, &fixture, &logits, false, (32, GROUPED))?;
+        let mut differing = 0;
+        for _ in 0..150 {
+            differing += u32::from(in_steps(lab, &fixture, &logits, false, (32, GROUPED))? != expected);
+        }
+        lab.check("the count of runs that differ", differing.into(), 0.0)
+    })
 }

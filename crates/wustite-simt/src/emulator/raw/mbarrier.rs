@@ -111,7 +111,10 @@ pub(super) fn write_box(to: u32, chunks: &[[u8; 16]], barrier: u32) {
         fault(format!("misaligned TMA destination {to}"));
     }
     let places = (to..).step_by(16).map(swizzle).zip(chunks);
-    count_on(barrier, with_block(|block| places.map(|(to, &data)| block.shared.start(to, data)).collect()));
+    count_on(
+        barrier,
+        with_block(|block| places.map(|(to, &data)| block.shared.start_by_tma(block.current, to, data)).collect()),
+    );
 }
 
 pub fn tma_load(to: u32, map: u64, corner: [u32; 4], barrier: u32) {
@@ -125,7 +128,7 @@ pub fn tma_load_bytes(to: u32, from: u64, bytes: u32, barrier: u32, _streaming: 
     let transfers = with_block(|block| {
         let start = |offset: u32| {
             let data = read_for_tma(block, from + u64::from(offset));
-            block.shared.start(to + offset, data)
+            block.shared.start_by_tma(block.current, to + offset, data)
         };
         (0..bytes).step_by(16).map(start).collect()
     });
@@ -146,8 +149,9 @@ fn count_on(barrier: u32, transfers: Vec<Transfer>) {
 
 pub use tma_load as tma_load_streaming;
 
-/// Orders this thread's ordinary stores to shared memory before later reads by `wgmma`. A copy needs no such fence,
-/// since its bytes are in shared memory once its wait is over.
+/// Orders this thread's ordinary stores to shared memory before later reads by `wgmma`, and the block's ordinary loads
+/// so far before this thread's copies by TMA. A copy needs no fence before it is read, since its bytes are in shared
+/// memory once its wait is over.
 pub fn fence_async_proxy() {
     with_block(|block| block.shared.fence(block.current));
 }
