@@ -1,5 +1,6 @@
 //! `wustite-lab gates`.
 
+use std::fmt;
 use std::path::PathBuf;
 use std::str::FromStr;
 
@@ -45,6 +46,19 @@ pub struct Shard {
 
 impl Shard {
     pub const WHOLE: Self = Self { index: 0, count: 1 };
+    pub const MOST_GATES: usize = 10;
+
+    /// As few as can hold so many gates.
+    pub fn for_gates(gates: usize) -> impl Iterator<Item = Self> {
+        let count = gates.div_ceil(Self::MOST_GATES);
+        (0..count).map(move |index| Self { index, count })
+    }
+}
+
+impl fmt::Display for Shard {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.index, self.count)
+    }
 }
 
 impl FromStr for Shard {

@@ -1,4 +1,4 @@
-//! The gates of one level. Each family has a process of its own, so that their oracles keep every core busy.
+//! The gates of one level. A few have a process of their own, so that their oracles keep every core busy.
 
 use std::collections::BTreeSet;
 use std::process::Command;
@@ -6,6 +6,7 @@ use std::process::Command;
 use anyhow::Result;
 
 use super::{Args, Keeper, Stage, kernel_sets};
+use crate::commands::gates::Shard;
 use crate::evidence::{Record, Results};
 use crate::families;
 use crate::harness::{Gate, Level, Outcome, Target, coverage};
@@ -21,14 +22,14 @@ pub fn stages() -> [Stage; 4] {
 }
 
 /// A process that dies writes no outcomes, and counts as one failure.
-fn run_family(level: Level, targets: &str, family: &str) -> Result<Vec<Outcome>> {
+fn run_shard(level: Level, targets: &str, family: &str, shard: Shard) -> Result<Vec<Outcome>> {
     let json = tempfile::NamedTempFile::new()?;
     let mut command = Command::new(std::env::current_exe()?);
     command.args(["gates", &format!("{family}/"), "--level", &level.to_string(), "--on", targets]);
-    let status = command.arg("--json").arg(json.path()).status()?;
+    let status = command.args(["--shard", &shard.to_string(), "--json"]).arg(json.path()).status()?;
     Ok(serde_json::from_slice(&std::fs::read(json.path())?).unwrap_or_else(|_| {
         vec![Outcome {
-            name: family.to_owned(),
+            name: format!("{family} {shard}"),
             level,
             target: targets.to_owned(),
             failure: Some(format!("its process gave no outcomes ({status})")),
@@ -58,7 +59,10 @@ fn run(args: &Args, level: Level, _: &[String], keeper: &mut Keeper<'_>) -> Resu
     let mut gates = families::gates();
     gates.retain(|gate| on.iter().any(|&target| gate.level_on(target, true) == Some(level)));
     let families: BTreeSet<_> = gates.iter().map(Gate::family).collect();
-    let outcomes = args.side_by_side(families, |family| run_family(level, &targets, family));
+    let shards = families.into_iter().flat_map(|family| {
+        Shard::for_gates(gates.iter().filter(|gate| gate.family() == family).count()).map(move |shard| (family, shard))
+    });
+    let outcomes = args.side_by_side(shards, |(family, shard)| run_shard(level, &targets, family, shard));
     let mut outcomes = outcomes.into_iter().collect::<Result<Vec<_>>>()?.concat();
     for &target in on.iter().filter(|_| level == Level::Device) {
         let outcome = coverage::every_kernel(level, target, &outcomes)?;

@@ -40,7 +40,7 @@ pub struct Args {
     /// How long one group of gates may take under one sanitizer before it counts as failed.
     #[arg(long, value_name = "SECONDS", default_value_t = 300)]
     pub sanitizer_limit: u32,
-    /// Run one part, and one family of gates, at a time. That is slower, but needs less memory.
+    /// Run one part, and one group of gates, at a time. That is slower, but needs less memory.
     #[arg(long)]
     pub one_at_a_time: bool,
     /// Name the parts without running them.
@@ -52,7 +52,7 @@ pub struct Args {
 struct Stage {
     level: Level,
     subjects: Vec<String>,
-    /// True if it times something. The other stages share the GPU, before any of these starts.
+    /// True if it times something, or fills the machine. The other stages share the GPU, before any of these starts.
     needs_idle_gpu: bool,
     run: fn(&Args, Level, &[String], &mut Keeper<'_>) -> Result<()>,
 }
@@ -79,7 +79,13 @@ fn stages() -> Vec<Stage> {
     let mut stages = Vec::from(gates::stages());
     stages.extend(speed::stages());
     stages.extend(programs::stages());
-    stages.push(sanitizer::stage());
+    // It fills every core by itself, and its long kernels would hold up each wait of the other parts.
+    stages.push(Stage {
+        level: Level::Sanitizer,
+        subjects: sanitizer::subjects(),
+        needs_idle_gpu: true,
+        run: sanitizer::run,
+    });
     stages
 }
 

@@ -9,7 +9,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result};
 
-use super::{Args, Keeper, Stage, kernel_sets};
+use super::{Args, Keeper, kernel_sets};
 use crate::commands::gates::Shard;
 use crate::evidence::{CommandResult, Record, Results, first_line};
 use crate::families;
@@ -20,15 +20,12 @@ const TOOLS: [&str; 4] = ["racecheck", "memcheck", "synccheck", "initcheck"];
 /// Gates with this in their name run another vendor's kernels. What the tools say of those is recorded, not judged.
 const VENDOR: &str = "cublaslt";
 const SHOWN_LINES: usize = 12;
-/// racecheck takes minutes over a large family, so one with more gates than this is shared out among processes.
-const MOST_GATES: usize = 10;
 
-pub fn stage() -> Stage {
-    let subjects = [VENDOR].into_iter().chain(TOOLS).map(str::to_owned).collect();
-    Stage { level: Level::Sanitizer, subjects, needs_idle_gpu: false, run }
+pub fn subjects() -> Vec<String> {
+    [VENDOR].into_iter().chain(TOOLS).map(str::to_owned).collect()
 }
 
-/// The gates that one process runs.
+/// The gates that one process runs. racecheck would take minutes over the whole of a large family.
 #[derive(Clone)]
 struct Group {
     target: Target,
@@ -38,15 +35,14 @@ struct Group {
 
 impl Group {
     fn name(&self) -> String {
-        let Shard { index, count } = self.shard;
-        if count == 1 { self.family.clone() } else { format!("{} {index}/{count}", self.family) }
+        if self.shard == Shard::WHOLE { self.family.clone() } else { format!("{} {}", self.family, self.shard) }
     }
 
     /// Of `wustite-lab`.
     fn arguments(&self) -> String {
-        let Self { target, family, shard: Shard { index, count } } = self;
+        let Self { target, family, shard } = self;
         let selection = if family == VENDOR { VENDOR.to_owned() } else { format!("{family}/ --skip {VENDOR}") };
-        format!("gates {selection} --shard {index}/{count} --on {target} --level device --small")
+        format!("gates {selection} --shard {shard} --on {target} --level device --small")
     }
 }
 
@@ -61,12 +57,7 @@ fn groups(targets: &[Target]) -> Vec<Group> {
             }
         }
         for (family, size) in sizes {
-            let count = size.div_ceil(MOST_GATES);
-            groups.extend((0..count).map(|index| Group {
-                target,
-                family: family.clone(),
-                shard: Shard { index, count },
-            }));
+            groups.extend(Shard::for_gates(size).map(|shard| Group { target, family: family.clone(), shard }));
         }
     }
     groups.sort_by_key(|group| Reverse(group.shard.count));
@@ -127,7 +118,7 @@ fn run_cell(sanitizer: &Path, seconds: u32, tool: &str, group: &Group) -> Result
     Ok(Cell { command, summary: summary.to_owned(), outcome })
 }
 
-fn run(args: &Args, level: Level, subjects: &[String], keeper: &mut Keeper<'_>) -> Result<()> {
+pub fn run(args: &Args, level: Level, subjects: &[String], keeper: &mut Keeper<'_>) -> Result<()> {
     let ((sanitizer, version), targets) = (find()?, kernel_sets()?);
     let vendors = Group { target: targets[0], family: VENDOR.to_owned(), shard: Shard::WHOLE };
     let start = |tool: &str, group: Group| {
@@ -192,7 +183,7 @@ mod tests {
             let mut grouped = Vec::new();
             for group in groups(&[target]) {
                 let names = selected(&group.arguments(), target)?;
-                assert!((1..=MOST_GATES).contains(&names.len()), "{} has {names:?}", group.name());
+                assert!((1..=Shard::MOST_GATES).contains(&names.len()), "{} has {names:?}", group.name());
                 grouped.extend(names);
             }
             let mut all = selected("gates --skip cublaslt --level device --small", target)?;
