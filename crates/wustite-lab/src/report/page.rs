@@ -86,7 +86,10 @@ fn methods(suites: &[Suite<'_>]) -> String {
         let names: Vec<_> = records().map(|record| record.subject.as_str()).collect();
         let tools: BTreeMap<_, _> = records().flat_map(versions).collect();
         let tools: Vec<_> = tools.iter().map(|(name, version)| format!("{name} {version}")).collect();
-        text += &format!("**Method of {}.** {method}\n\nVersions: {}.\n\n", names.join(", "), tools.join(", "));
+        text += &format!("**Method of {}.** {method}\n\n", names.join(", "));
+        if !tools.is_empty() {
+            text += &format!("Versions: {}.\n\n", tools.join(", "));
+        }
     }
     text
 }
