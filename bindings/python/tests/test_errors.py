@@ -130,6 +130,8 @@ def test_a_metadata_error_crosses_processes() -> None:
         (wustite.DraftVerifier, (100,), "max_requests"),
     ],
 )
-def test_a_refused_capacity_is_named_by_its_keyword(plan, arguments, keyword):
+def test_a_refused_capacity_is_named_by_its_keyword(
+    plan: Callable[..., object], arguments: tuple[object, ...], keyword: str
+) -> None:
     with pytest.raises(ValueError, match=f"^`{keyword}` is {2**40}"):
         plan(*arguments, device="cpu", **{keyword: 2**40})
