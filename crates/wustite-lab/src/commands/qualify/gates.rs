@@ -1,11 +1,11 @@
-//! The gates of one level. A few have a process of their own, so that their oracles keep every core busy.
+//! The gates of one level. They are shared out among processes, so that their oracles keep every core busy.
 
 use std::collections::BTreeSet;
 use std::process::Command;
 
 use anyhow::Result;
 
-use super::{Args, Keeper, Stage, kernel_sets};
+use super::{Args, Keeper, Stage, kernel_sets, side_by_side};
 use crate::commands::gates::Shard;
 use crate::evidence::{Record, Results};
 use crate::families;
@@ -41,7 +41,7 @@ fn run_shard(level: Level, targets: &str, family: &str, shard: Shard) -> Result<
     }))
 }
 
-fn run(args: &Args, level: Level, _: &[String], keeper: &mut Keeper<'_>) -> Result<()> {
+fn run(_: &Args, level: Level, _: &[String], keeper: &mut Keeper<'_>) -> Result<()> {
     let mut record = Record::begin(level, "gates", level != Level::Host)?;
     let on = if level == Level::Host { vec![Target::Cpu] } else { kernel_sets()? };
     let targets = on.iter().map(Target::to_string).collect::<Vec<_>>().join(",");
@@ -62,7 +62,7 @@ fn run(args: &Args, level: Level, _: &[String], keeper: &mut Keeper<'_>) -> Resu
     let shards = families.into_iter().flat_map(|family| {
         Shard::for_gates(gates.iter().filter(|gate| gate.family() == family).count()).map(move |shard| (family, shard))
     });
-    let outcomes = args.side_by_side(shards, |(family, shard)| run_shard(level, &targets, family, shard));
+    let outcomes = side_by_side(shards, |(family, shard)| run_shard(level, &targets, family, shard));
     let mut outcomes = outcomes.into_iter().collect::<Result<Vec<_>>>()?.concat();
     for &target in on.iter().filter(|_| level == Level::Device) {
         let outcome = coverage::every_kernel(level, target, &outcomes)?;

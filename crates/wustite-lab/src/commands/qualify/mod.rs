@@ -7,6 +7,7 @@ mod speed;
 
 use std::panic::resume_unwind;
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
@@ -40,9 +41,6 @@ pub struct Args {
     /// How long one group of gates may take under one sanitizer before it counts as failed.
     #[arg(long, value_name = "SECONDS", default_value_t = 300)]
     pub sanitizer_limit: u32,
-    /// Run one part, and one group of gates, at a time. That is slower, but needs less memory.
-    #[arg(long)]
-    pub one_at_a_time: bool,
     /// Name the parts without running them.
     #[arg(long)]
     pub list: bool,
@@ -103,19 +101,26 @@ fn kernel_sets() -> Result<Vec<Target>> {
     })
 }
 
-impl Args {
-    /// Gives each job a thread. They only wait for other processes, so they stay out of the pool of workers.
-    fn side_by_side<J: Send, R: Send>(&self, jobs: impl IntoIterator<Item = J>, run: impl Fn(J) -> R + Sync) -> Vec<R> {
-        let run = &run;
-        if self.one_at_a_time {
-            return jobs.into_iter().map(run).collect();
-        }
-        std::thread::scope(|threads| {
-            let started: Vec<_> = jobs.into_iter().map(|job| threads.spawn(move || run(job))).collect();
-            started.into_iter().map(|thread| thread.join().unwrap_or_else(|panic| resume_unwind(panic))).collect()
-        })
-    }
+/// Whether the untimed parts fit on the GPU together. It is asked once, before any has started. Alone, each needs no
+/// more than 20 GB.
+static HAS_ROOM: LazyLock<bool> = LazyLock::new(|| {
+    let free = Target::Gpu.open().and_then(|gpu| gpu.free_memory());
+    free.ok().flatten().is_none_or(|bytes| bytes >= 70 << 30)
+});
 
+/// Gives each job a thread, if there is room. They only wait for other processes, so they stay out of the pool of workers.
+fn side_by_side<J: Send, R: Send>(jobs: impl IntoIterator<Item = J>, run: impl Fn(J) -> R + Sync) -> Vec<R> {
+    let run = &run;
+    if !*HAS_ROOM {
+        return jobs.into_iter().map(run).collect();
+    }
+    std::thread::scope(|threads| {
+        let started: Vec<_> = jobs.into_iter().map(|job| threads.spawn(move || run(job))).collect();
+        started.into_iter().map(|thread| thread.join().unwrap_or_else(|panic| resume_unwind(panic))).collect()
+    })
+}
+
+impl Args {
     /// The `wustite` program, which must exist.
     fn wustite(&self) -> Result<PathBuf> {
         let program = self.program.clone().unwrap_or(std::env::current_exe()?.with_file_name("wustite"));
@@ -156,12 +161,16 @@ impl Args {
             (keeper.failed, missing)
         };
         let (alone, together): (Vec<_>, Vec<_>) = stages.into_iter().partition(|stage| stage.needs_idle_gpu);
-        let (failed, missing): (Vec<_>, Vec<_>) =
-            self.side_by_side(together, run).into_iter().chain(alone.into_iter().map(run)).unzip();
-        let (failed, missing) = (failed.into_iter().sum::<usize>(), missing.into_iter().flatten().collect::<Vec<_>>());
+        let (mut failed, mut missing) = (0, 0);
+        let ends: Vec<_> = side_by_side(together, run).into_iter().chain(alone.into_iter().map(run)).collect();
         println!("\nfinished in {} s", started.elapsed().as_secs());
-        missing.iter().for_each(|part| println!("not run: {part}"));
-        let missing = missing.len();
+        for (failures, not_run) in ends {
+            failed += failures;
+            if let Some(part) = not_run {
+                println!("not run: {part}");
+                missing += 1;
+            }
+        }
         ensure!(failed + missing == 0, "{failed} checks failed, and {missing} stages did not run");
         Ok(())
     }
