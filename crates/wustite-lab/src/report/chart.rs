@@ -28,6 +28,10 @@ fn rule([x1, y1]: [f64; 2], [x2, y2]: [f64; 2], colour: &str, width: f64) -> Str
     format!("<path d=\"M{x1:.1} {y1:.1}L{x2:.1} {y2:.1}\" stroke=\"{colour}\" stroke-width=\"{width}\"/>\n")
 }
 
+fn ring([x, y]: [f64; 2], colour: &str) -> String {
+    format!("<circle cx=\"{x:.1}\" cy=\"{y:.1}\" r=\"3.5\" fill=\"#fff\" stroke=\"{colour}\" stroke-width=\"2\"/>\n")
+}
+
 /// Some speed-ups on one card, drawn as their geometric mean.
 struct Bar {
     name: String,
@@ -35,17 +39,19 @@ struct Bar {
     speedups: Vec<f64>,
 }
 
-/// Draws `bars` from `left` on, those of one name together. Returns the drawing and its height.
+/// Draws `bars` from `left` on. The first of each name is a bar, and the others are rings on its line. Returns the drawing
+/// and its height.
 fn panel(left: f64, [title, key]: [&str; 2], mut bars: Vec<Bar>) -> (String, f64) {
     let names: Vec<_> = bars.iter().map(|bar| bar.name.clone()).collect();
     bars.sort_by_key(|bar| names.iter().position(|name| *name == bar.name));
     let x = |speedup: f64| left + NAMES + AXIS * (speedup.clamp(ENDS[0], ENDS[1]) / ENDS[0]).log(ENDS[1] / ENDS[0]);
     let (mut marks, mut top) = (String::new(), TOP);
     for line in bars.chunk_by(|a, b| a.name == b.name) {
-        marks += &label(left + 16.0, top + BAR * line.len() as f64 / 2.0 + 4.0, "", &line[0].name);
-        for bar in line {
-            let Some(mean) = geometric_mean(&bar.speedups) else { continue };
-            let (y, least) = (top + BAR / 2.0, bar.speedups.iter().copied().fold(mean, f64::min));
+        let y = top + BAR / 2.0;
+        marks += &label(left + 16.0, y + 4.0, "", &line[0].name);
+        let mut means = line.iter().filter_map(|bar| Some((bar, geometric_mean(&bar.speedups)?)));
+        if let Some((bar, mean)) = means.next() {
+            let least = bar.speedups.iter().copied().fold(mean, f64::min);
             let ink = |speedup: f64| if speedup < 1.0 { LOSS } else { INK };
             marks += &rule([x(1.0), y], [x(mean), y], bar.colour, BAR - 2.0);
             let style = format!("font-weight=\"bold\" fill=\"{}\"", ink(mean));
@@ -55,9 +61,9 @@ fn panel(left: f64, [title, key]: [&str; 2], mut bars: Vec<Bar>) -> (String, f64
                 let style = format!("font-size=\"11\" fill=\"{}\"", ink(least));
                 marks += &label(left + NAMES + AXIS + 56.0, y + 4.0, &style, &format!("least {least:.2}×"));
             }
-            top += BAR;
         }
-        top += GAP;
+        marks.extend(means.map(|(bar, mean)| ring([x(mean), y], bar.colour)));
+        top += BAR + GAP;
     }
     let mut svg = label(left + 16.0, 24.0, "font-size=\"15\" font-weight=\"bold\"", title);
     svg += &label(left + 16.0, 42.0, "font-size=\"12\"", if bars.is_empty() { "There is no record." } else { key });
@@ -68,9 +74,9 @@ fn panel(left: f64, [title, key]: [&str; 2], mut bars: Vec<Bar>) -> (String, f64
     (svg + &marks, top + 24.0)
 }
 
-pub(super) fn render(suites: &[Suite<'_>]) -> String {
+pub(super) fn render(suites_by_card: &[Vec<Suite<'_>>]) -> String {
     let (mut models, mut operators, mut cards) = (Vec::new(), Vec::new(), Vec::new());
-    for (suites, colour) in suites.chunk_by(|a, b| a.record.card() == b.record.card()).zip(CARDS.into_iter().cycle()) {
+    for (suites, colour) in suites_by_card.iter().zip(CARDS.into_iter().cycle()) {
         cards.push((suites[0].record.card(), colour));
         for suite in suites {
             let subject = suite.record.subject.as_str();
@@ -93,8 +99,9 @@ pub(super) fn render(suites: &[Suite<'_>]) -> String {
     let (mut body, legend) = (models.0 + &operators.0, models.1.max(operators.1) + 10.0);
     for (index, (card, colour)) in cards.into_iter().enumerate() {
         let left = 16.0 + 230.0 * index as f64;
-        body +=
-            &(rule([left, legend], [left + 20.0, legend], colour, 12.0) + &label(left + 26.0, legend + 4.0, "", card));
+        let end = [left + 20.0, legend];
+        body += &if index == 0 { rule([left, legend], end, colour, 12.0) } else { ring([left + 15.0, legend], colour) };
+        body += &label(left + 26.0, legend + 4.0, "", card);
     }
     let (width, height) = (2.0 * PANEL, legend + 16.0);
     format!(

@@ -7,6 +7,7 @@ mod summary;
 #[cfg(test)]
 mod tests;
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
@@ -75,6 +76,7 @@ pub struct Report {
 }
 
 /// A suite's rows on one card.
+#[derive(Clone, Copy)]
 struct Suite<'a> {
     record: &'a Record,
     rows: &'a [SpeedRow],
@@ -118,13 +120,21 @@ impl Report {
         self.records.iter().filter_map(suite).collect()
     }
 
+    /// The suites of each card. The card with the most comes first.
+    fn suites_by_card(&self) -> Vec<Vec<Suite<'_>>> {
+        let suites = self.suites();
+        let mut cards: Vec<_> = suites.chunk_by(|a, b| a.record.card() == b.record.card()).map(<[_]>::to_vec).collect();
+        cards.sort_by_key(|suites| Reverse(suites.len()));
+        cards
+    }
+
     /// The generated files of the docs, by their paths in the tree.
     pub fn documents(&self, now: &Sources) -> BTreeMap<String, String> {
         let pages = page::PAGES.map(|page| (format!("docs/results/{}.md", page.name), page.render(self, now)));
         let others = [
             ("docs/results.md", summary::render(self, now)),
             ("docs/results/records.md", page::index(&self.records, now)),
-            ("docs/speed.svg", chart::render(&self.suites())),
+            ("docs/speed.svg", chart::render(&self.suites_by_card())),
         ];
         pages.into_iter().chain(others.map(|(name, text)| (name.to_owned(), text))).collect()
     }

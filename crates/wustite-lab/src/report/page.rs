@@ -39,9 +39,10 @@ impl Page {
     }
 
     pub fn render(self, report: &Report, now: &Sources) -> String {
-        let suites: Vec<_> = report.suites().into_iter().filter(|suite| Self::of(suite.record) == self).collect();
-        let cards = suites.chunk_by(|a, b| a.record.card() == b.record.card());
-        let mut body: String = cards.map(|suites| speed(suites, now)).collect();
+        let mut cards = report.suites_by_card();
+        cards.iter_mut().for_each(|suites| suites.retain(|suite| Self::of(suite.record) == self));
+        let mut body: String =
+            cards.iter().filter(|suites| !suites.is_empty()).map(|suites| speed(suites, now)).collect();
         body.extend(report.records.iter().filter(|record| Self::of(record) == self).map(|record| command(record, now)));
         heading(self.title) + if body.is_empty() { "There is no record yet." } else { body.trim_end() } + "\n"
     }

@@ -2,22 +2,36 @@
 
 use super::markdown::{bullets, table, times};
 use super::page::{PAGES, Page};
-use super::{Report, Sources, Suite, geometric_mean, state};
+use super::{Report, Sources, Suite, geometric_mean};
 use crate::evidence::{Record, subjects};
 
+/// A suite on one card: all its rows, and the ranked ones.
+fn cells(suite: &Suite<'_>, now: &Sources) -> [String; 2] {
+    let (all, ranked) = (suite.speedups(false), suite.speedups(true));
+    let [least, most] = [f64::min, f64::max].map(|pick| times(all.iter().copied().reduce(pick)));
+    let warning = if suite.record.is_current(now) { "" } else { ", stale" };
+    [
+        format!("**{}** ({least} to {most}){warning}", times(geometric_mean(&all))),
+        format!("{} over {} of {}", times(geometric_mean(&ranked)), ranked.len(), suite.rows.len()),
+    ]
+}
+
+/// A line for each suite, however many cards there are.
 fn suites(report: &Report, now: &Sources) -> String {
-    let order = subjects::suites();
-    let mut suites = report.suites();
-    suites.sort_by_key(|suite| order.iter().position(|name| *name == suite.record.subject).unwrap_or(order.len()));
-    let row = |suite: &Suite<'_>| {
-        let (record, all, ranked) = (suite.record, suite.speedups(false), suite.speedups(true));
-        let name = format!("[{}](results/{}.md)", record.subject, Page::of(record).name);
-        let [least, most] = [f64::min, f64::max].map(|pick| times(all.iter().copied().reduce(pick)));
-        let steady = format!("{} over {} of {}", times(geometric_mean(&ranked)), ranked.len(), suite.rows.len());
-        let (card, state) = (record.card().to_owned(), state(record, now).to_owned());
-        vec![name, card, times(geometric_mean(&all)), least, most, steady, state]
+    let (order, cards, mut suites) = (subjects::suites(), report.suites_by_card(), report.suites());
+    let place = |subject: &String| order.iter().position(|name| name == subject).unwrap_or(order.len());
+    suites.sort_by_key(|suite| (place(&suite.record.subject), &suite.record.subject));
+    suites.dedup_by_key(|suite| &suite.record.subject);
+    let row = |Suite { record, .. }: &Suite<'_>| {
+        let mut row = vec![format!("[{}](results/{}.md)", record.subject, Page::of(record).name)];
+        for card in &cards {
+            let found = card.iter().find(|suite| suite.record.subject == record.subject);
+            row.extend(found.map(|suite| cells(suite, now)).unwrap_or_default());
+        }
+        row
     };
-    let head = ["Suite", "Card", "Geometric mean", "Least", "Most", "Ranked rows alone", "State"];
+    let mut head = vec!["Suite"];
+    head.extend(cards.iter().flat_map(|card| [card[0].record.card(), "Its ranked rows alone"]));
     let mut text = table(&head, suites.iter().map(row));
     let is_missing = |name: &&String| suites.iter().all(|suite| suite.record.subject != **name);
     let missing: Vec<_> = order.iter().filter(is_missing).map(String::as_str).collect();
@@ -54,7 +68,8 @@ pub(super) fn render(report: &Report, now: &Sources) -> String {
     }
     let pages = PAGES.map(|page| format!("[{}](results/{}.md)", page.title.to_lowercase(), page.name));
     format!(
-        "{text}A speed-up is over the fastest peer for each row.\n\n{}{}\
+        "{text}A speed-up is over the fastest peer for each row. A suite shows the geometric mean of its rows, then the \
+         least and the most.\n\n{}{}\
          Every row and its method are on the pages for {}. [The list of records](results/records.md) gives each \
          one's commit, and says what they do not show.\n",
         suites(report, now),

@@ -123,8 +123,8 @@ fn a_suite_redone_after_a_rebuild_joins_the_others() -> Result<()> {
     let documents = report.documents(&sources("b"));
     let page = documents["docs/results.md"].clone() + &documents["docs/results/attention.md"];
     for line in [
-        "| [decode](results/attention.md) | NVIDIA Test Card | 1.26× | 0.80× | 2.00× | 2.00× over 1 of 2 | stale |",
-        "| [prefill](results/attention.md) | NVIDIA Test Card | 1.26× | 0.80× | 2.00× | 2.00× over 1 of 2 | current |",
+        "| [decode](results/attention.md) | **1.26×** (0.80× to 2.00×), stale | 2.00× over 1 of 2 |",
+        "| [prefill](results/attention.md) | **1.26×** (0.80× to 2.00×) | 2.00× over 1 of 2 |",
         "| NVIDIA Test Card | performance | 4 | 0 | 1 of 2 |",
         "These suites have no record: mixed, ",
         "### decode\n\nThis record is stale.",
@@ -183,6 +183,25 @@ fn the_docs_show_losses() -> Result<()> {
     let (page, chart) = (&documents["docs/results/attention.md"], &documents["docs/speed.svg"]);
     assert!(page.contains("| loss | 0.80× (unranked) | fast | 10.0 / 8.00 | 50% |"), "{page}");
     assert!(chart.contains("fill=\"#cf222e\">least 0.80×"), "{chart}");
+    Ok(())
+}
+
+#[test]
+fn a_second_card_shares_each_suites_line() -> Result<()> {
+    let gpu = Some(Gpu { name: "Another Card".to_owned(), ..Gpu::default() });
+    let other = Record { gpu, results: Results::Speed(vec![row("gemm", "loss", [5.0; 2])]), ..record("gemm") };
+    let documents = report_of(&[record("decode"), record("gemm"), other])?.documents(&sources("a"));
+    let (page, chart) = (&documents["docs/results.md"], &documents["docs/speed.svg"]);
+    for line in [
+        "| Suite | NVIDIA Test Card | Its ranked rows alone | Another Card | Its ranked rows alone |\n",
+        "| [decode](results/attention.md) | **1.26×** (0.80× to 2.00×) | 2.00× over 1 of 2 |  |  |\n",
+        "| 2.00× over 1 of 2 | **0.50×** (0.50× to 0.50×) | 0.50× over 1 of 1 |\n",
+    ] {
+        assert!(page.contains(line), "{page}");
+    }
+    assert_eq!(page.matches("[gemm]").count(), 1);
+    assert_eq!(chart.matches(">gemm</text>").count(), 1);
+    assert!(chart.contains("<circle cx=\"660.0\""), "a ring at the axis's left end: {chart}");
     Ok(())
 }
 
