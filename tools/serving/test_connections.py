@@ -84,6 +84,14 @@ def test_unfinished_uploads_hold_bounded_memory(program: str, tiny: list[str]) -
         wait_for(lambda: server.call(COMPLETIONS, large)[0] == 200, "room for a large body")
 
 
+@pytest.mark.parametrize(("size", "status"), [(64 << 10, b"200"), ((64 << 10) + 1, b"431"), (100_000, b"431")])
+def test_headers_may_take_64_kib(scripted_server: Server, size: int, status: bytes) -> None:
+    head = b"GET /health HTTP/1.1\r\nHost: here\r\nPadding: ".ljust(size - 4, b"x") + b"\r\n\r\n"
+    with socket.create_connection(("127.0.0.1", scripted_server.port), timeout=60) as connection:
+        connection.sendall(head)
+        assert connection.makefile("rb").readline().split()[1] == status
+
+
 def test_clients_that_do_nothing_time_out(program: str, tiny: list[str]) -> None:
     with serve(program, *tiny, "--client-timeout", 1) as server, server.stream(**ENDLESS) as running:
         silent = socket.create_connection(("127.0.0.1", server.port), timeout=60)

@@ -18,7 +18,7 @@ use crate::Settings;
 
 /// Connections beyond one for each place in the queue. Further ones wait in the system's backlog.
 const SPARE_CONNECTIONS: usize = 4096;
-/// What a connection buffers in each direction, and so about the most that a request's headers may take.
+/// What a connection buffers in each direction, and the most that a request's first line and headers may take.
 const BUFFER_BYTES: usize = 64 << 10;
 
 /// Serves until `closing` ends, and then until the responses that have begun are out.
@@ -47,6 +47,7 @@ async fn serve(stream: TcpStream, router: Router, patience: Duration, shutdown: 
         .timer(TokioTimer::new())
         .header_read_timeout(patience)
         .max_buf_size(BUFFER_BYTES)
+        .max_header_size(BUFFER_BYTES)
         .serve_connection(TokioIo::new(Socket::new(stream.clone(), patience)), TowerToHyperService::new(router));
     tokio::select! {
         _ = shutdown.watch(connection) => {}
