@@ -1,6 +1,7 @@
 """`wustite bench --url`, and the load measurement that is built on it."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -13,6 +14,7 @@ LENGTHS = ["--vocab-size", "256", "--input-len", "20", "--output-len", "5"]
 STAND_IN = """
 import os, sys
 assert "--skip-tokenizer-init" in sys.argv and os.environ["HF_HUB_OFFLINE"] == "1"
+assert os.environ["WUSTITE_VLLM"] == "0"
 given = dict(zip(sys.argv[1::2], sys.argv[2::2]))
 place = ["--model", given["--model"] + "/config.json", "--host", given["--host"], "--port", given["--port"]]
 os.execv(PROGRAM, [PROGRAM, "serve", "--device", "cpu", "--max-num-seqs", "8", *place])
@@ -76,7 +78,8 @@ def test_the_load_measurement_runs_and_plots(program: str, tiny: list[str], tmp_
         entry.write_text(f"PROGRAM = {program!r}{STAND_IN}")
         (tmp_path / "vllm/__init__.py").touch()
         flags += ["--vllm", str(tmp_path)]
-    subprocess.run([sys.executable, folder / "load.py", program, tiny[1], *flags], check=False)
+    command = [sys.executable, str(folder / "load.py"), program, tiny[1], *flags]
+    subprocess.run(command, env=os.environ | {"WUSTITE_VLLM": "all"}, check=False)
     checks = json.loads(result.read_text())["checks"]
     # So small a model is bound by HTTP, so its speed says nothing.
     assert [passed for name, passed in checks.items() if "5%" not in name] == [True] * (3 if servers == 1 else 7)

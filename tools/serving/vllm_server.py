@@ -90,6 +90,8 @@ def serve_vllm(folder: Path, shape: Path, kept_caches: Path | None) -> Iterator[
         environment["PATH"] += f"{os.pathsep}{folder / 'bin'}"
         # This opens /collective_rpc.
         environment["VLLM_SERVER_DEV_MODE"] = "1"
+        # The peer is stock vLLM, even in a shell that has turned our plug-in on.
+        environment["WUSTITE_VLLM"] = "0"
         place = ["--model", str(model), "--host", "127.0.0.1", "--port", str(port)]
         command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", *place, *flags(workload)]
         with subprocess.Popen(command, env=environment, text=True, start_new_session=True) as process:
