@@ -52,6 +52,10 @@ ENGINES = {
     "moe": Case("moe", (*DENSE, "experts"), DECODE_GRAPHS),
     "hybrid": Case("hybrid", (*DENSE, "experts", "delta"), DECODE_GRAPHS | {"enable_prefix_caching": True}),
     "hybrid-fp8": Case("hybrid-fp8", (*DENSE, "experts", "delta")),
+    "windows-and-sinks": Case("gpt-oss", (*DENSE, "experts"), DECODE_GRAPHS),
+    "int4": Case("int4", settings=DECODE_GRAPHS),
+    "fp16": Case("tied-bias-f16", settings=DECODE_GRAPHS),
+    "fp8-cache": Case("dense", settings=DECODE_GRAPHS | {"kv_cache_dtype": "fp8"}),
 }
 SHARES = {
     "tensor-parallel": Case("hybrid"),
@@ -79,7 +83,7 @@ def check_engine(case: Case, paths: tuple[Path, Path] | None, args: argparse.Nam
         prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=True)["input_ids"]
     settings = case.settings | ({"enforce_eager": True} if args.eager else {})
     ours = sides.apart("all", sides.lead, checkpoint, settings, prompts, logprobs, case.parts)
-    stock = sides.apart("0", sides.follow, checkpoint, ours.answers, logprobs)
+    stock = sides.apart("0", sides.follow, checkpoint, ours.answers, logprobs, settings.get("kv_cache_dtype", "auto"))
 
     outcome = Outcome(remarks=ours.faults)
     outcome.checks["our layers ran, on vLLM's own tensors"] = not ours.faults

@@ -76,10 +76,10 @@ def lead(
     return Run(given, llm.collective_rpc(usage.faults, args=(parts,))[0], drafts, seconds)
 
 
-def follow(checkpoint: Path | str, given: list[Answer], logprobs: int) -> list[Answer]:
+def follow(checkpoint: Path | str, given: list[Answer], logprobs: int, cache_dtype: str) -> list[Answer]:
     # FlashInfer's kernel for a delta layer's prompts takes minutes to compile.
     settings = {"enforce_eager": True, "enable_prefix_caching": False, "gdn_prefill_backend": "triton"}
-    return answers.follow(_start(checkpoint, settings), given, logprobs)
+    return answers.follow(_start(checkpoint, settings | {"kv_cache_dtype": cache_dtype}), given, logprobs)
 
 
 def shares(checkpoint: Path, exact: Path, settings: dict[str, Any]) -> tuple[dict[str, float], list[str]]:

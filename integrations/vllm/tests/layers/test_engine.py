@@ -42,6 +42,12 @@ def test_a_quantised_hybrid_with_decode_graphs(written: Written) -> None:
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("name", "parts"), [("gpt-oss", (*DENSE, "experts")), ("int4", DENSE)])
+def test_sinks_and_four_bits_with_decode_graphs(written: Written, name: str, parts: tuple[str, ...]) -> None:
+    check(written, name, parts, "FULL_DECODE_ONLY")
+
+
+@pytest.mark.slow
 @engine.compiles
 @pytest.mark.parametrize(("name", "parts"), [("hybrid-fp8", HYBRID), ("tied-bias-f16", DENSE)])
 def test_the_default_of_compiled_pieces(written: Written, name: str, parts: tuple[str, ...]) -> None:
