@@ -52,7 +52,7 @@ ENGINES = {
     "moe": Case("moe", (*DENSE, "experts"), DECODE_GRAPHS),
     "hybrid": Case("hybrid", (*DENSE, "experts", "delta"), DECODE_GRAPHS | {"enable_prefix_caching": True}),
     "hybrid-fp8": Case("hybrid-fp8", (*DENSE, "experts", "delta")),
-    "windows-and-sinks": Case("gpt-oss", (*DENSE, "experts"), DECODE_GRAPHS),
+    "windows-and-sinks": Case("gpt-oss-every-expert", (*DENSE, "experts"), DECODE_GRAPHS),
     "int4": Case("int4", settings=DECODE_GRAPHS),
     "fp16": Case("tied-bias-f16", settings=DECODE_GRAPHS),
     "fp8-cache": Case("dense", settings=DECODE_GRAPHS | {"kv_cache_dtype": "fp8"}),
@@ -71,10 +71,10 @@ class Outcome:
     remarks: list[str] = field(default_factory=list)
 
 
-def check_engine(case: Case, paths: tuple[Path, Path] | None, args: argparse.Namespace) -> Outcome:
-    """``paths`` are those of a small model."""
-    if paths:
-        checkpoint, reference, logprobs = paths[0], checkpoints.reference(paths[1]), -1
+def check_engine(case: Case, small: tuple[Path, Any] | None, args: argparse.Namespace) -> Outcome:
+    """``small`` is a small model's checkpoint, and its reference."""
+    if small:
+        (checkpoint, reference), logprobs = small, -1
         prompts = answers.random_prompts(PROMPT_LENGTHS, reference.config.get_text_config().vocab_size)
     else:
         checkpoint, logprobs = args.smollm2, 2
@@ -90,7 +90,7 @@ def check_engine(case: Case, paths: tuple[Path, Path] | None, args: argparse.Nam
     outcome.figures["seconds to start"] = ours.start_seconds
     if "speculative_config" in settings:
         outcome.checks["tokens were drafted"] = ours.drafts > 0
-    if paths:
+    if small:
         own, theirs = (answers.errors(side, reference) for side in (ours.answers, stock))
         outcome.checks["logits agree"] = bool(own.median() <= RATIO_LIMIT * theirs.median() and own.max() < ROW_LIMIT)
         # Otherwise any error of ours would pass beside it.
@@ -137,7 +137,7 @@ def main() -> None:
         try:
             if name in SHARES:
                 return check_shares(case, written[case.checkpoint])
-            return check_engine(case, written.get(case.checkpoint), args)
+            return check_engine(case, loaded.get(case.checkpoint), args)
         except Exception as failure:
             # One case's trouble must not cost the others their results.
             return Outcome({"it runs": False}, remarks=[f"{type(failure).__name__}: {failure}", str(failure.__cause__)])
@@ -145,6 +145,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(args.jobs) as pool:
         small = {case.checkpoint for case in chosen.values()} - {SMOL}
         written = {name: checkpoints.write(name, Path(scratch)) for name in small}
+        # Before any thread starts: while transformers loads one model, it ties the weights of no other.
+        loaded = {name: (checkpoint, checkpoints.reference(exact)) for name, (checkpoint, exact) in written.items()}
         outcomes = dict(zip(chosen, pool.map(check, chosen), strict=True))
 
     checks = {f"{name}: {what}": held for name, each in outcomes.items() for what, held in each.checks.items()}

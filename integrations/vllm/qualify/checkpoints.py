@@ -50,12 +50,15 @@ GROUPED = logits.TINY | {
     "routed_scaling_factor": 2.5,
     "moe_intermediate_size": 128,
 }
+GPT_OSS = logits.tiny("gpt-oss") | {"intermediate_size": 256}
 PLAIN = {
     "dense": DENSE,
     "tied-bias-f16": logits.tiny("qwen2-f16"),
     "moe": logits.tiny("qwen3-moe") | {"head_dim": 128, "moe_intermediate_size": 256},
     "grouped-moe": GROUPED,
-    "gpt-oss": logits.tiny("gpt-oss") | {"intermediate_size": 256},
+    "gpt-oss": GPT_OSS,
+    # In the one above, a token that rounding gives another expert moves as far as a wrong window would move it.
+    "gpt-oss-every-expert": GPT_OSS | {"num_local_experts": 4, "num_experts_per_tok": 4},
     "hybrid": HYBRID,
     "next": NEXT,
 }
