@@ -84,8 +84,8 @@ def test_unfinished_uploads_hold_bounded_memory(program: str, tiny: list[str]) -
         wait_for(lambda: server.call(COMPLETIONS, large)[0] == 200, "room for a large body")
 
 
-@pytest.mark.parametrize(("size", "status"), [(64 << 10, b"200"), ((64 << 10) + 1, b"431"), (100_000, b"431")])
-def test_headers_may_take_64_kib(scripted_server: Server, size: int, status: bytes) -> None:
+@pytest.mark.parametrize(("size", "status"), [(480 << 10, b"200"), (512 << 10, b"200"), ((512 << 10) + 1, b"431")])
+def test_headers_may_take_what_release_1_took(scripted_server: Server, size: int, status: bytes) -> None:
     head = b"GET /health HTTP/1.1\r\nHost: here\r\nPadding: ".ljust(size - 4, b"x") + b"\r\n\r\n"
     with socket.create_connection(("127.0.0.1", scripted_server.port), timeout=60) as connection:
         connection.sendall(head)

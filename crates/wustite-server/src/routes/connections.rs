@@ -18,8 +18,9 @@ use crate::Settings;
 
 /// Connections beyond one for each place in the queue. Further ones wait in the system's backlog.
 const SPARE_CONNECTIONS: usize = 4096;
-/// What a connection buffers in each direction, and the most that a request's first line and headers may take.
-const BUFFER_BYTES: usize = 64 << 10;
+/// The most that a connection buffers in each direction, and that a request's first line and headers may take.
+/// Release 1 took nearly this much, so it cannot be lowered.
+const BUFFER_BYTES: usize = 512 << 10;
 
 /// Serves until `closing` ends, and then until the responses that have begun are out.
 pub async fn accept(mut listener: TcpListener, router: Router, settings: Settings, closing: impl Future<Output = ()>) {

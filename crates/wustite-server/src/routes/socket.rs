@@ -11,6 +11,8 @@ use tokio::net::TcpStream;
 use tokio::time::{Sleep, sleep};
 
 const WATCH_PERIOD: Duration = Duration::from_millis(100);
+/// hyper doubles its buffer whenever a read fills it, so short reads keep an upload's buffer at twice this.
+const READ_BYTES: usize = 32 << 10;
 
 /// Ends soon after the client has closed its side.
 ///
@@ -41,9 +43,10 @@ impl Socket {
 
 impl AsyncRead for Socket {
     fn poll_read(self: Pin<&mut Self>, context: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        let most = buffer.remaining().min(READ_BYTES);
         loop {
             ready!(self.stream.poll_read_ready(context))?;
-            match self.stream.try_read(buffer.initialize_unfilled()) {
+            match self.stream.try_read(buffer.initialize_unfilled_to(most)) {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {}
                 read => return Poll::Ready(read.map(|bytes| buffer.advance(bytes))),
             }
